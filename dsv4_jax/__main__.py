@@ -1,0 +1,3 @@
+from dsv4_jax.cli import main
+
+main()

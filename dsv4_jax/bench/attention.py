@@ -1,0 +1,30 @@
+"""Workloads of sparse attention."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from dsv4_jax.bench.measure import BF16_FLOPS, Workload
+from dsv4_jax.ops.attention import attention
+from dsv4_jax.ops.keys import Keys
+
+_WIDTH, _WINDOW, _COMPRESSED = 512, 128, 16384
+_TOLERANCE = 6e-3  # Both sides round the probabilities and the output to bfloat16, by 2^-9 each.
+
+
+def _picks(key: PRNGKeyArray, tokens: int, count: int) -> Int[Array, "tokens count"]:
+    return jax.lax.top_k(jax.random.uniform(key, (tokens, _COMPRESSED)), count)[1]
+
+
+def prefill(heads: int, picks: int, tokens: int = 4096) -> Workload:
+    """Each token sees a full window, and rows of its own, drawn from the compressed ones without order."""
+    keys = jax.random.split(jax.random.key(0), 5)
+    q = jax.random.normal(keys[0], (tokens, heads, _WIDTH), jnp.bfloat16)
+    recent = jax.random.normal(keys[1], (tokens + _WINDOW - 1, _WIDTH), jnp.bfloat16)
+    older = jax.random.normal(keys[2], (_COMPRESSED, _WIDTH), jnp.bfloat16)
+    zeros = jnp.zeros(tokens, jnp.int32)
+    window = Keys(recent, jnp.arange(tokens), zeros + _WINDOW, _WINDOW)
+    compressed = Keys(older, zeros, zeros + picks, picks, _picks(keys[3], tokens, picks))
+    flops = 4 * tokens * heads * (_WINDOW + picks) * _WIDTH
+    args = q, (window, compressed), jax.random.normal(keys[4], (heads,))
+    return Workload(attention, args, flops / BF16_FLOPS, _TOLERANCE)

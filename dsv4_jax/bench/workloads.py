@@ -1,0 +1,12 @@
+"""The benchmarks, at the released models' shapes, on random data."""
+
+import functools
+from collections.abc import Callable
+
+from dsv4_jax.bench import attention
+from dsv4_jax.bench.measure import Workload
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "attention_prefill": functools.partial(attention.prefill, heads=64, picks=512),
+    "attention_prefill_pro": functools.partial(attention.prefill, heads=128, picks=1024),
+}

@@ -1,0 +1,3 @@
+"""Private: what generation keeps between calls."""
+
+__all__: list[str] = []

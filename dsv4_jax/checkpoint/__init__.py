@@ -1,0 +1,3 @@
+"""Private: DeepSeek's release format, in and out."""
+
+__all__: list[str] = []

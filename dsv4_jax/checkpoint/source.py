@@ -1,0 +1,41 @@
+"""Where a checkpoint's files come from: a folder, or the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path
+
+
+class Source:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(location)
+        self.folder: Path | None = Path(location).expanduser()
+        if self.folder.is_dir():
+            return
+        if self.folder.exists():
+            raise ValueError(f"{self.name} is a file: give the folder that holds config.json and the shards")
+        # "runs/latest" is a mistyped path, not a hub id, if there is a folder "runs".
+        like_id = isinstance(location, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location)
+        if not like_id or self.folder.parent.exists():
+            raise FileNotFoundError(f"there is no folder {self.name}")
+        self.folder = None
+
+    def find(self, file: str) -> Path | None:
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) and self._known_absent(file):
+                return None
+            cause = str(error).strip().splitlines()[0]
+            raise FileNotFoundError(f"{self.name} is no folder, and the hub gave no {file}: {cause}") from None
+
+    def _known_absent(self, file: str) -> bool:
+        """Offline, the hub's cache remembers which files a repository does not have."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return not isinstance(try_to_load_from_cache(self.name, file), str | None)

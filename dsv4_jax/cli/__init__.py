@@ -1,0 +1,21 @@
+"""Private: the `dsv4` command."""
+
+import sys
+
+import typer
+
+from dsv4_jax.cli import bench, text
+
+app = typer.Typer(
+    help="DeepSeek-V4 in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+app.command()(text.generate)
+app.command()(text.score)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="dsv4")
+    except (ValueError, OSError) as error:
+        sys.exit(f"dsv4: {error}")

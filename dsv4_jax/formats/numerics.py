@@ -1,0 +1,34 @@
+"""The numerics modes: which type and which format each kind of value has."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from dsv4_jax import _checks
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, MXFP4, Format
+
+
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+    name: str
+    dtype: DTypeLike
+    """Of activations, and of the weights that a checkpoint holds in bfloat16."""
+    packed: bool = False
+    """Whether FP8 and FP4 weights stay so. If not, they are parameters of type `dtype`."""
+    inputs: Format | None = None
+    """Of the input of a quantized linear."""
+    rows: Format | None = None
+    """Of window and compressed rows, but for their rotary dims."""
+    index: Format | None = None
+    """Of the indexer's queries and keys."""
+
+
+RELEASE = Numerics("release", jnp.bfloat16, packed=True, inputs=FP8_ACTIVATIONS, rows=FP8_ROWS, index=MXFP4)
+EXACT = Numerics("exact", jnp.float32)
+MODES = {mode.name: mode for mode in (RELEASE, EXACT)}
+
+
+def named(name: str) -> Numerics:
+    _checks.one_of("numerics", name, MODES)
+    return MODES[name]

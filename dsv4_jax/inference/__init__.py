@@ -1,0 +1,3 @@
+"""Private: generation and scoring."""
+
+__all__: list[str] = []

@@ -1,0 +1,78 @@
+"""Attention over a sliding window and, by the layer's ratio, over none, some or all compressed rows."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsv4_jax.cache.state import LayerState
+from dsv4_jax.formats.rows import Store, take_either
+from dsv4_jax.model.batch import Batch, single
+from dsv4_jax.model.compressor import Compressor, attention_row
+from dsv4_jax.model.indexer import Hidden, Indexer, Latent
+from dsv4_jax.model.weights import Linear, Norm, Spec
+from dsv4_jax.ops import linear
+from dsv4_jax.ops.attention import Heads, attention
+from dsv4_jax.ops.common import rms
+from dsv4_jax.ops.keys import Keys
+from dsv4_jax.ops.rope import Rotation, rotate
+
+
+class Attention(nnx.Module):
+    def __init__(self, spec: Spec, ratio: int, rngs: nnx.Rngs) -> None:
+        self.spec, self.ratio, c = spec, ratio, spec.config
+        heads, ranks = c.num_attention_heads * c.head_dim, c.o_groups * c.o_lora_rank
+        self.wq_a = Linear(spec, (c.q_lora_rank, c.hidden_size), rngs)
+        self.q_norm = Norm(spec, c.q_lora_rank)
+        self.wq_b = Linear(spec, (heads, c.q_lora_rank), rngs)
+        self.wkv = Linear(spec, (c.head_dim, c.hidden_size), rngs)
+        self.kv_norm = Norm(spec, c.head_dim)
+        self.attn_sink = nnx.Param(jnp.zeros(c.num_attention_heads, jnp.float32))
+        self.wo_a = Linear(spec, (ranks, heads // c.o_groups), rngs)
+        self.wo_b = Linear(spec, (c.hidden_size, ranks), rngs)
+        self.compressor = Compressor(spec, ratio, rngs) if ratio else None
+        self.indexer = Indexer(spec, rngs) if ratio == 4 else None
+
+    def __call__(self, x: Hidden) -> Hidden:
+        """One sequence."""
+        return self.extend(x, single(self.spec.config, len(x)), None)[0]
+
+    def extend(self, x: Hidden, batch: Batch, state: LayerState | None) -> tuple[Hidden, LayerState | None]:
+        rotation = batch.rotations[self.ratio > 0]
+        qr = self.latent(x)
+        sources, state = self.sources(x, qr, batch, state)
+        o, _ = attention(self.queries(qr, rotation), sources, self.attn_sink[...], self.spec.backend)
+        # The rows served as values too, so the output carries their rotation. Make it relative again.
+        o = rotate(o, rotation.inverse()).reshape(len(x), self.spec.config.o_groups, -1)
+        return self.wo_b(linear.grouped_golden(o, self.wo_a.matrix)), state
+
+    def latent(self, x: Hidden) -> Latent:
+        return self.q_norm(self.wq_a(x))
+
+    def queries(self, qr: Latent, rotation: Rotation) -> Heads:
+        c = self.spec.config
+        q = self.wq_b(qr).reshape(len(qr), c.num_attention_heads, c.head_dim)
+        return rotate(rms(q, c.rms_norm_eps).astype(q.dtype), rotation)
+
+    def sources(
+        self, x: Hidden, qr: Latent, batch: Batch, state: LayerState | None
+    ) -> tuple[tuple[Keys, ...], LayerState | None]:
+        """The window rows and the compressed rows that each token attends to."""
+        ring, compressor_state, indexer_state = state or (None, None, None)
+        kv = attention_row(self.spec, self.kv_norm(self.wkv(x)), batch.rotations[self.ratio > 0])
+        window, ring = _window(kv, batch, ring)
+        sources = (window,)
+        if self.compressor is not None:
+            compressed, compressor_state = self.compressor.extend(x, batch, compressor_state)
+            if self.indexer is not None:
+                picks, indexer_state = self.indexer.extend(x, qr, batch, indexer_state)
+                compressed = compressed.pick(picks)
+            sources = (window, compressed)
+        return sources, None if ring is None else LayerState(ring, compressor_state, indexer_state)
+
+
+def _window(kv: Float[Array, "t d"], batch: Batch, ring: Store | None) -> tuple[Keys, Store | None]:
+    reach, source, ring_slot = batch.window
+    if ring is None:
+        return reach.into(kv), None
+    assert source is not None and ring_slot is not None
+    return reach.into(take_either(kv, ring, source)), ring.put(ring_slot, kv)

@@ -1,0 +1,45 @@
+"""Manifold-constrained hyper-connections, which take the place of the residual sum."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsv4_jax.model.weights import Spec, normal
+from dsv4_jax.ops import hyper
+from dsv4_jax.ops.hyper import Mix, Streams
+
+
+class _Mixer(nnx.Module):
+    def __init__(self, spec: Spec, outputs: int, scales: int, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        width = spec.config.hc_mult * spec.config.hidden_size
+        self.fn = nnx.Param(normal(rngs, (outputs, width), width**-0.5))
+        self.base = nnx.Param(jnp.zeros(outputs, jnp.float32))
+        self.scale = nnx.Param(jnp.full(scales, 0.5, jnp.float32))
+
+
+class HyperConnection(_Mixer):
+    """Wraps one sublayer: `x, mix = hc(streams)`, and then `streams = hc.expand(f(x), streams, mix)`."""
+
+    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
+        n = spec.config.hc_mult
+        super().__init__(spec, 2 * n + n * n, 3, rngs)
+
+    def __call__(self, streams: Streams) -> tuple[Float[Array, "t d"], Mix]:
+        c, weights = self.spec.config, (self.fn[...], self.base[...], self.scale[...])
+        mix = hyper.mix(streams, *weights, c.hc_sinkhorn_iters, c.hc_eps, c.rms_norm_eps)
+        return hyper.collapse(streams, mix.pre), mix
+
+    def expand(self, y: Float[Array, "t d"], streams: Streams, mix: Mix) -> Streams:
+        return hyper.expand(y, streams, mix)
+
+
+class HyperHead(_Mixer):
+    """Collapses the streams for good."""
+
+    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, spec.config.hc_mult, 1, rngs)
+
+    def __call__(self, streams: Streams) -> Float[Array, "t d"]:
+        c, weights = self.spec.config, (self.fn[...], self.base[...], self.scale[...])
+        return hyper.collapse(streams, hyper.final_pre(streams, *weights, c.hc_eps, c.rms_norm_eps))

@@ -1,0 +1,44 @@
+"""The indexer: picks the compressed rows that a token attends to in a layer of ratio 4."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from dsv4_jax.cache.state import CompressorState
+from dsv4_jax.model.batch import Batch, single
+from dsv4_jax.model.compressor import Compressor, index_row
+from dsv4_jax.model.weights import Dense, Linear, Spec
+from dsv4_jax.ops import indexer
+
+Hidden = Float[Array, "t hidden"]
+Latent = Float[Array, "t rank"]
+
+
+class Indexer(nnx.Module):
+    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
+        self.spec, c = spec, spec.config
+        self.wq_b = Linear(spec, (c.index_n_heads * c.index_head_dim, c.q_lora_rank), rngs)
+        self.weights_proj = Dense(spec, c.index_n_heads, c.hidden_size, rngs)
+        self.compressor = Compressor(spec, 4, rngs, for_indexer=True)
+
+    def __call__(self, x: Hidden, qr: Latent) -> Int[Array, "t k"]:
+        """The groups that each token of one sequence picks, ascending, and then -1."""
+        return self.extend(x, qr, single(self.spec.config, len(x)), None)[0]
+
+    def scores(self, x: Hidden, qr: Latent) -> Float[Array, "t groups"]:
+        """What the picks are the best of; -inf for groups that are not yet finished."""
+        batch = single(self.spec.config, len(x))
+        keys, _ = self.compressor.extend(x, batch, None)
+        return indexer.scores(*self.queries(x, qr, batch), keys)[:, : len(x) // 4]
+
+    def queries(self, x: Hidden, qr: Latent, batch: Batch) -> tuple[indexer.Queries, indexer.Weights]:
+        heads, d = self.spec.config.index_n_heads, self.spec.config.index_head_dim
+        q = index_row(self.spec, self.wq_b(qr).reshape(len(x), heads, d), batch.rotations[True])
+        return q, (self.weights_proj(x) * (d * heads) ** -0.5).astype(x.dtype)
+
+    def extend(
+        self, x: Hidden, qr: Latent, batch: Batch, state: CompressorState | None
+    ) -> tuple[Int[Array, "t k"], CompressorState | None]:
+        keys, state = self.compressor.extend(x, batch, state)
+        inputs = jax.lax.stop_gradient((*self.queries(x, qr, batch), keys))
+        return indexer.golden(*inputs, min(self.spec.config.index_topk, keys.width)), state

@@ -1,0 +1,78 @@
+"""The mixture of experts: a gate, the routed experts and one shared expert."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from dsv4_jax.formats.blocks import FP8_WEIGHTS, MXFP4, Format
+from dsv4_jax.model.weights import Dense, Frozen, Linear, Spec
+from dsv4_jax.ops import moe
+from dsv4_jax.ops.common import einsum
+from dsv4_jax.ops.moe import Routing
+
+Hidden = Float[Array, "t hidden"]
+
+
+class Gate(nnx.Module):
+    """Chooses experts by token id if `hashed`, and else by score. Scores weigh them either way."""
+
+    def __init__(self, spec: Spec, hashed: bool, rngs: nnx.Rngs) -> None:
+        self.spec, self.hashed, c = spec, hashed, spec.config
+        self.weight = Dense(spec, c.n_routed_experts, c.hidden_size, rngs).weight
+        if hashed:
+            draws = jax.random.uniform(rngs.params(), (c.vocab_size, c.n_routed_experts), jnp.float32)
+            self.tid2eid = Frozen(jax.lax.top_k(draws, c.num_experts_per_tok)[1])
+        else:
+            self.bias = Frozen(jnp.zeros(c.n_routed_experts, jnp.float32))
+
+    def __call__(self, x: Hidden, tokens: Int[Array, " t"]) -> Routing:
+        c = self.spec.config
+        logits = einsum("ti,ei->te", x, self.weight[...])
+        if self.hashed:
+            experts = self.tid2eid[...][tokens]
+        else:
+            experts = moe.best_experts(logits, self.bias[...], c.num_experts_per_tok)
+        return Routing(experts, moe.routing_weights(logits, experts, c.routed_scaling_factor))
+
+
+class _SwiGLU(nnx.Module):
+    def __init__(self, spec: Spec, stack: tuple[int, ...], format: Format, rngs: nnx.Rngs) -> None:
+        self.spec, hidden, inner = spec, spec.config.hidden_size, spec.config.moe_intermediate_size
+        self.w1 = Linear(spec, (*stack, inner, hidden), rngs, format)
+        self.w3 = Linear(spec, (*stack, inner, hidden), rngs, format)
+        self.w2 = Linear(spec, (*stack, hidden, inner), rngs, format, gain=0.5)
+
+
+class SharedExpert(_SwiGLU):
+    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, (), FP8_WEIGHTS, rngs)
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return self.w2(moe.swiglu(self.w1(x), self.w3(x), self.spec.config.swiglu_limit).astype(x.dtype))
+
+
+class RoutedExperts(_SwiGLU):
+    """All of a layer's routed experts, stacked."""
+
+    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
+        format = MXFP4 if spec.config.expert_dtype == "fp4" else FP8_WEIGHTS
+        super().__init__(spec, (spec.config.n_routed_experts,), format, rngs)
+
+    def __call__(self, x: Hidden, routing: Routing) -> Float32[Array, "t hidden"]:
+        experts = moe.Experts(self.w1.matrix, self.w3.matrix, self.w2.matrix)
+        return moe.golden(x, routing, experts, self.spec.config.swiglu_limit, self.spec.numerics.inputs)
+
+
+class MoE(nnx.Module):
+    def __init__(self, spec: Spec, hashed: bool, rngs: nnx.Rngs) -> None:
+        self.gate = Gate(spec, hashed, rngs)
+        self.experts = RoutedExperts(spec, rngs)
+        self.shared_experts = SharedExpert(spec, rngs)
+
+    def __call__(self, x: Hidden, tokens: Int[Array, " t"], real: Bool[Array, " t"] | None = None) -> Hidden:
+        """Tokens that are not `real` go to no routed expert."""
+        routing = self.gate(x, tokens)
+        if real is not None:
+            routing = routing._replace(experts=jnp.where(real[:, None], routing.experts, -1))
+        return (self.experts(x, routing) + self.shared_experts(x)).astype(x.dtype)

@@ -1,0 +1,101 @@
+"""The modules that only hold a weight, and how random weights are drawn.
+
+Attribute names are the checkpoint's, here and in every other module.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from dsv4_jax.config import Config
+from dsv4_jax.formats import blocks
+from dsv4_jax.formats.blocks import FP8_WEIGHTS, Format, Packed
+from dsv4_jax.formats.numerics import Numerics
+from dsv4_jax.ops import linear
+from dsv4_jax.ops.common import einsum, norm
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What every module is built from."""
+
+    config: Config
+    numerics: Numerics
+    backend: str
+
+
+class Frozen(nnx.Variable):
+    """A tensor of the checkpoint that gets no gradient."""
+
+
+def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, dtype: DTypeLike = jnp.float32) -> Array:
+    return _normal(rngs.params(), std, shape, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _normal(key: Array, std: float, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return (std * jax.random.normal(key, shape, jnp.float32)).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _packed_normal(key: Array, std: float, shape: tuple[int, ...], format: Format) -> Packed:
+    """A stack is drawn one matrix at a time, so that it never exists unpacked."""
+    if len(shape) == 2:
+        return blocks.quantize(_normal(key, std, shape, jnp.float32), format)
+    return jax.lax.map(lambda key: _packed_normal(key, std, shape[1:], format), jax.random.split(key, shape[0]))
+
+
+def stored_scales(config: Config, scales: Array) -> Array:
+    """E8M0 bytes in the type that a checkpoint gives them: the -Base releases have float32."""
+    if config.expert_dtype == "fp8":
+        return blocks.powers(scales)
+    return jax.lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
+
+
+class Norm(nnx.Module):
+    def __init__(self, spec: Spec, width: int) -> None:
+        self.eps = spec.config.rms_norm_eps
+        self.weight = nnx.Param(jnp.ones(width, spec.numerics.dtype))
+
+    def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
+        return norm(x, self.weight[...], self.eps)
+
+
+class Dense(nnx.Module):
+    """A linear that is never quantized. Its result is float32."""
+
+    def __init__(self, spec: Spec, out: int, width: int, rngs: nnx.Rngs, std: float | None = None) -> None:
+        weight = normal(rngs, (out, width), std or width**-0.5, jnp.bfloat16)
+        self.weight = nnx.Param(weight.astype(spec.numerics.dtype))
+
+    def __call__(self, x: Float[Array, "... in"]) -> Float32[Array, "... out"]:
+        return einsum("...i,oi->...o", x, self.weight[...])
+
+
+class Linear(nnx.Module):
+    """A linear, or a stack of them, that a checkpoint holds in `format`."""
+
+    def __init__(
+        self, spec: Spec, shape: tuple[int, ...], rngs: nnx.Rngs, format: Format = FP8_WEIGHTS, gain: float = 1
+    ) -> None:
+        self.spec, self.format = spec, format
+        packed = _packed_normal(rngs.params(), gain * shape[-1] ** -0.5, shape, format)
+        if spec.numerics.packed:
+            self.weight = Frozen(packed.codes)
+            self.scale = Frozen(stored_scales(spec.config, packed.scales))
+        else:
+            self.weight = nnx.Param(blocks.dequantize(packed, spec.numerics.dtype))
+
+    @property
+    def matrix(self) -> linear.Weight:
+        if self.spec.numerics.packed:
+            return Packed(self.weight.get_value(), self.scale.get_value(), self.format)
+        return self.weight.get_value()
+
+    def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
+        return linear.golden(x, self.matrix, self.spec.numerics.inputs)

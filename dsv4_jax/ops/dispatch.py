@@ -1,0 +1,102 @@
+"""Decides between an op's kernel and its golden, and can say why."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from dsv4_jax import _checks
+from pallas_kernels import target
+
+BACKENDS = ("auto", "pallas", "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    op: str
+    backend: str
+    """Either "pallas" or "xla"."""
+    reason: str
+
+
+def choose(op: str, backend: str, obstacle: str | None, device: str | None) -> Choice:
+    """`obstacle` is why the kernel cannot take these shapes and types, and `device` why it cannot run here."""
+    if backend == "xla":
+        return Choice(op, "xla", 'backend="xla" was asked for')
+    reason = obstacle or device
+    if reason is None:
+        return Choice(op, "pallas", "the kernel fits")
+    if backend == "pallas":
+        raise ValueError(f'backend="pallas" has no kernel for {op}: {reason}')
+    return Choice(op, "xla", reason)
+
+
+def run(
+    op: str,
+    backend: str,
+    obstacle: str | None,
+    kernel: Callable[..., Any],
+    golden: Callable[..., Any],
+    *args: Any,
+) -> Any:
+    """`kernel(*args)` with the gradient of `golden`, or `golden(*args)`."""
+    device = _checks.default_device()
+    # A machine without a GPU can still compile for one, so there the refusal waits for lowering.
+    deferred = backend == "pallas" and device.platform == "cpu"
+    here = None if deferred or target.is_hopper(device) else _needs_hopper(device.device_kind)
+    choice = choose(op, backend, obstacle, here)
+    if _log.value is not None:
+        _log.value.choices.append(choice)
+    return _with_gradient_of(golden, kernel, *args) if choice.backend == "pallas" else golden(*args)
+
+
+def _needs_hopper(device: str) -> str:
+    return f"the kernels need a Hopper GPU (H100 or H200), and this is {device}"
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
+
+
+_log = jax.make_user_context(None)  # Part of jit's cache key, so a new log has every function traced anew.
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Choice]]:
+    log = _Log()
+    with _log(log):
+        yield log.choices
+
+
+def _refuse_lowering(*_: Any) -> Any:
+    raise ValueError(f'backend="pallas": {_needs_hopper(jax.default_backend())}')
+
+
+_on_gpu = Primitive("on_gpu")  # The identity, which lowers for a GPU alone.
+_on_gpu.def_abstract_eval(lambda x: x)
+batching.primitive_batchers[_on_gpu] = lambda args, axes: (_on_gpu.bind(*args), axes[0])
+mlir.register_lowering(_on_gpu, _refuse_lowering)
+mlir.register_lowering(_on_gpu, lambda _, x: [x], platform="cuda")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_gradient_of(golden: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:
+    del golden
+    return _guarded(kernel, *args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _guarded(kernel: Callable[..., Any], *args: Any) -> Any:
+    return kernel(*(args if target.interpreting() else jax.tree.map(_on_gpu.bind, args)))
+
+
+_with_gradient_of.defvjp(
+    lambda _, kernel, *args: (_guarded(kernel, *args), args),
+    lambda golden, _, args, cotangent: jax.vjp(golden, *args)[1](cotangent),
+)

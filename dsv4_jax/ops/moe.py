@@ -1,0 +1,93 @@
+"""Routing, and the routed experts."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int
+
+from dsv4_jax.formats.blocks import Format
+from dsv4_jax.formats.rows import gather
+from dsv4_jax.ops import linear
+from dsv4_jax.ops.linear import Weight
+
+
+class Routing(NamedTuple):
+    experts: Int[Array, "t k"]
+    """-1 is no expert."""
+    weights: Float32[Array, "t k"]
+
+
+class Experts(NamedTuple):
+    """One expert's weights, or those of many, stacked."""
+
+    w1: Weight
+    w3: Weight
+    w2: Weight
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def best_experts(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: int) -> Int[Array, "t k"]:
+    """The top k of score + bias, where score = sqrt(softplus(logit))."""
+    return lax.top_k(jnp.sqrt(jax.nn.softplus(lax.stop_gradient(logits))) + bias, k)[1]
+
+
+@jax.jit
+def routing_weights(
+    logits: Float32[Array, "t e"], experts: Int[Array, "t k"], total: float
+) -> Float32[Array, "t k"]:
+    """The chosen experts' scores, scaled to sum to `total`.
+
+    Works on their logarithms: softplus underflows for very negative logits, which would give 0 / 0.
+    """
+    chosen = jnp.take_along_axis(logits, experts, axis=1)
+    log_softplus = jnp.where(chosen < -20, chosen, jnp.log(jax.nn.softplus(jnp.maximum(chosen, -30))))
+    return total * jax.nn.softmax(log_softplus / 2, axis=1)
+
+
+def swiglu(gate: Float[Array, "..."], up: Float[Array, "..."], limit: float) -> Float32[Array, "..."]:
+    """silu(min(gate, limit)) · clip(up, ±limit). The gate has no lower clamp."""
+    gate, up, limit = gate.astype(jnp.float32), up.astype(jnp.float32), limit or jnp.inf
+    return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
+
+
+def _expert(x: Array, weight: Array, w: Experts, limit: float, inputs: Format | None) -> Array:
+    hidden = weight[:, None] * swiglu(linear.golden(x, w.w1, inputs), linear.golden(x, w.w3, inputs), limit)
+    return linear.golden(hidden.astype(x.dtype), w.w2, inputs)
+
+
+@functools.partial(jax.jit, static_argnames=("limit", "inputs"))
+def golden(
+    x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
+) -> Float32[Array, "t d"]:
+    """Σ w2(weight · swiglu(w1 x, w3 x)) over each token's experts.
+
+    The (token, expert) pairs are sorted into tiles of one expert each. There are tiles enough for any
+    routing, and one expert is dequantized at a time.
+    """
+    (tokens, k), count = routing.experts.shape, experts.w1.shape[0]
+    pairs = tokens * k
+    size = min(256, 1 << (3 * pairs // (2 * count)).bit_length())
+    tiles = min(pairs, pairs // size + count)
+
+    chosen = jnp.where(routing.experts < 0, count, routing.experts).ravel()
+    load = jnp.bincount(chosen, length=count + 1)
+    padded = -(-load // size) * size
+    order = jnp.argsort(chosen)
+    shift = jnp.cumsum(padded - load) - (padded - load)  # The padding that comes before each expert.
+    place = jnp.zeros(pairs, jnp.int32).at[order].set(jnp.arange(pairs) + shift[chosen[order]])
+    place = jnp.where(chosen < count, place, tiles * size)
+    pair_at = jnp.full(tiles * size, -1).at[place].set(jnp.arange(pairs), mode="drop")
+
+    def run(pair: Int[Array, " size"]) -> Array:
+        own = Experts(*(w[chosen[pair[0]]] for w in experts))
+        return _expert(gather(x, pair // k), gather(routing.weights.ravel(), pair), own, limit, inputs)
+
+    @jax.checkpoint
+    def tile(pair: Int[Array, " size"]) -> Array:
+        return lax.cond(pair[0] >= 0, run, lambda _: jnp.zeros((size, x.shape[1]), x.dtype), pair)
+
+    outputs = lax.collapse(lax.map(tile, pair_at.reshape(tiles, size)), 0, 2)
+    return gather(outputs, place.reshape(tokens, k)).sum(axis=1, dtype=jnp.float32)

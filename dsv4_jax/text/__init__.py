@@ -1,0 +1,3 @@
+"""Private: text to tokens and back."""
+
+__all__: list[str] = []
