@@ -75,6 +75,13 @@ class Cache:
             _failed=(self._failed | refused) & (lengths != 0),
         )
 
+    def _grown(self, new: Any, most: int, failed: Bool[Array, " batch"]) -> "Cache":
+        """The lengths after `new` more tokens. A row that fails takes none."""
+        new = jnp.asarray(new, jnp.int32)
+        failed = failed | self._failed | (new < 0) | (new > most) | (self.lengths + new > self.max_len)
+        lengths = self.lengths + jnp.where(failed, 0, new)
+        return dataclasses.replace(self, lengths=lengths, _peak=jnp.maximum(self._peak, lengths), _failed=failed)
+
 
 def _refused(new: Any, now: Any, peak: Any) -> Any:
     return (new != 0) & ((new < 0) | (new > now) | (new < peak - SPARE))

@@ -5,6 +5,7 @@ the run's own rows are kept.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -71,6 +72,7 @@ class _Tokens(NamedTuple):
     request: Int[Array, " t"]
 
 
+@functools.partial(jax.jit, static_argnames="config")
 def packed(config: Config, segment_ids: Int[Array, "b s"]) -> Batch:
     """Whole sequences: each run of equal ids in a row is one, and 0 is padding."""
     length, ids = segment_ids.shape[1], segment_ids.ravel()
@@ -94,6 +96,7 @@ def single(config: Config, length: int) -> Batch:
     return packed(config, jnp.ones((1, length), jnp.int32))
 
 
+@functools.partial(jax.jit, static_argnames=("config", "length"))
 def continued(
     config: Config, past: Int[Array, " b"], new: Int[Array, " b"], length: int, table: Int[Array, "b pages"]
 ) -> Batch:

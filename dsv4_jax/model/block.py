@@ -2,7 +2,7 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dsv4_jax.cache.state import LayerState
 from dsv4_jax.model.attention import Attention
@@ -27,16 +27,32 @@ class Block(nnx.Module):
         """One sequence."""
         return self.extend(streams, tokens, single(self.spec.config, len(tokens)), None)[0]
 
-    @jax.jit  # Layers of one kind are then traced once.
     def extend(
         self, streams: Streams, tokens: Int[Array, " t"], batch: Batch, state: LayerState | None
     ) -> tuple[Streams, LayerState | None]:
-        x, mix = self.hc_attn(streams)
-        y, state = self.attn.extend(self.attn_norm(x), batch, state)
-        streams = self.hc_attn.expand(y, streams, mix)
-        x, mix = self.hc_ffn(streams)
-        y = self.ffn(self.ffn_norm(x), tokens, batch.real)
-        return self.hc_ffn.expand(y, streams, mix), state
+        streams, state = _attend(self.hc_attn, self.attn_norm, self.attn, streams, batch, state)
+        return _feed_forward(self.hc_ffn, self.ffn_norm, self.ffn, streams, tokens, batch.real), state
+
+
+# The halves are jitted apart, so that a model of any depth traces five of them, and compiles no more when
+# it is called outside jit.
+
+
+@jax.jit
+def _attend(
+    hc: HyperConnection, norm: Norm, attn: Attention, streams: Streams, batch: Batch, state: LayerState | None
+) -> tuple[Streams, LayerState | None]:
+    x, mix = hc(streams)
+    y, state = attn.extend(norm(x), batch, state)
+    return hc.expand(y, streams, mix), state
+
+
+@jax.jit
+def _feed_forward(
+    hc: HyperConnection, norm: Norm, ffn: MoE, streams: Streams, tokens: Int[Array, " t"], real: Bool[Array, " t"]
+) -> Streams:
+    x, mix = hc(streams)
+    return hc.expand(ffn(norm(x), tokens, real), streams, mix)
 
 
 class MTP(Block):
@@ -50,6 +66,7 @@ class MTP(Block):
         self.hc_head = HyperHead(spec, rngs)
         self.norm = Norm(spec, hidden)
 
+    @jax.jit
     def project(self, streams: Streams, embedded: Float[Array, "t hidden"]) -> Streams:
         """The streams that this layer starts from."""
         return self.e_proj(self.enorm(embedded))[:, None] + self.h_proj(self.hnorm(streams))

@@ -23,7 +23,6 @@ from dsv4_jax.model.weights import Dense, Norm, Spec
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.hyper import Streams
 
-Tokens = Int[Array, "b s"]
 Logits = Float32[Array, "b s vocab"]
 
 
@@ -67,12 +66,23 @@ class Model(nnx.Module):
 
         A run of equal `segment_ids` in a row is one sequence, and 0 is padding. Without them each row is one.
         """
-        return self._forward(*self._whole_sequences(tokens, segment_ids))
+        tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
+        flat, failed = _flatten(tokens, segment_ids != 0, self.config.vocab_size)
+        streams, _ = self._streams(flat, batches.packed(self.config, segment_ids))
+        return _logits(self.hc_head, self.norm, self.head, streams, failed)
 
     def mtp_logits(self, tokens: Any, segment_ids: Any = None) -> Float32[Array, "b s-1 vocab"]:
         """The MTP layer's logits: row t predicts token t+2, from the tokens up to t+1."""
         self._require_mtp()
-        return self._forward_mtp(*self._whole_sequences(tokens, segment_ids))
+        tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
+        batch, mtp, vocabulary = batches.packed(self.config, segment_ids), self.mtp[0], self.config.vocab_size
+        flat, failed = _flatten(tokens, segment_ids != 0, vocabulary)
+        streams, _ = self._streams(flat, batch)
+        # A sequence's last row has no next token, and must not see the next sequence's first.
+        follows = jnp.roll(segment_ids, -1, axis=1) == segment_ids
+        ahead, _ = _flatten(jnp.roll(tokens, -1, axis=1), follows, vocabulary)
+        streams, _ = mtp.extend(mtp.project(streams, self.embed.weight[...][ahead]), ahead, batch, None)
+        return _logits(mtp.hc_head, mtp.norm, self.head, streams, failed)[:, :-1]
 
     def extend(
         self, tokens: Any, cache: Cache, lengths: Any = None, *, last_only: bool = False
@@ -91,14 +101,24 @@ class Model(nnx.Module):
         if isinstance(lengths, np.ndarray):
             for length in lengths.tolist():
                 _checks.integer("each of lengths", length, 0, width)
-        self._check_vocabulary(tokens, np.arange(width) < lengths[:, None])
+        real = lengths[:, None] > np.arange(width)
+        self._check_vocabulary(tokens, real)
         if known := _checks.on_host(cache.lengths, lengths):
             for row in np.flatnonzero(known[0] + known[1] > cache.max_len)[:1]:
                 raise ValueError(
                     f"the cache is full: row {row} holds {known[0][row]} tokens, and {known[1][row]} more "
                     f"would pass max_len = {cache.max_len}"
                 )
-        return self._extend(tokens.astype(np.int32), cache, lengths.astype(np.int32), last_only)
+
+        flat, failed = _flatten(tokens, real, self.config.vocab_size)
+        after = cache._grown(lengths, width, failed)
+        lengths = after.lengths - cache.lengths
+        batch = batches.continued(self.config, cache.lengths, lengths, width, cache._table)
+        streams, layers = self._streams(flat, batch, cache._layers)
+        if last_only:
+            streams = streams[np.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
+        logits = _logits(self.hc_head, self.norm, self.head, streams, after._failed)
+        return logits[:, 0] if last_only else logits, dataclasses.replace(after, _layers=layers)
 
     def _require_mtp(self) -> None:
         if self.config.dspark:
@@ -112,68 +132,44 @@ class Model(nnx.Module):
             segment_ids = np.ones(tokens.shape, np.int32)
         segment_ids = _checks.integers("segment_ids", segment_ids, tokens.shape)
         self._check_vocabulary(tokens, segment_ids != 0)
-        return tokens.astype(np.int32), segment_ids
+        return tokens, segment_ids
 
     def _check_vocabulary(self, tokens: Any, real: Any) -> None:
         if known := _checks.on_host(tokens, real):
-            for token in known[0][self._outside(*known)][:1]:
+            for token in known[0][_outside(*known, self.config.vocab_size)][:1]:
                 raise ValueError(f"token {token} is outside the vocabulary of {self.config.vocab_size}")
 
-    def _outside(self, tokens: Any, real: Any) -> Any:
-        return real & ((tokens < 0) | (tokens >= self.config.vocab_size))
-
-    def _embed(self, tokens: Int[Array, " t"]) -> Array:
-        return self.embed.weight[...][tokens]
-
-    def _flat(self, tokens: Tokens) -> Int[Array, " t"]:
-        return jnp.clip(tokens, 0, self.config.vocab_size - 1).ravel()
-
     def _streams(
-        self, tokens: Tokens, batch: Batch, states: tuple[LayerState, ...] | None = None
+        self, tokens: Int[Array, " t"], batch: Batch, states: tuple[LayerState, ...] | None = None
     ) -> tuple[Streams, tuple[Any, ...]]:
-        flat, new_states = self._flat(tokens), []
-        streams = jnp.repeat(self._embed(flat)[:, None], self.config.hc_mult, axis=1)
+        streams, new_states = _embed(self.embed, tokens, self.config.hc_mult), []
         for index, layer in enumerate(self.layers):
-            streams, layer_state = layer.extend(streams, flat, batch, states and states[index])
+            streams, layer_state = layer.extend(streams, tokens, batch, states and states[index])
             new_states.append(layer_state)
         return streams, tuple(new_states)
 
-    def _logits(self, last: "Model | MTP", streams: Streams, failed: Bool[Array, " b"]) -> Logits:
-        logits = self.head(last.norm(last.hc_head(streams))).reshape(len(failed), -1, self.config.vocab_size)
-        return jnp.where(failed[:, None, None], jnp.nan, logits)
 
-    @jax.jit
-    def _forward(self, tokens: Tokens, segment_ids: Tokens) -> Logits:
-        streams, _ = self._streams(tokens, batches.packed(self.config, segment_ids))
-        return self._logits(self, streams, self._outside(tokens, segment_ids != 0).any(axis=1))
+def _outside(tokens: Any, real: Any, vocabulary: int) -> Any:
+    return real & ((tokens < 0) | (tokens >= vocabulary))
 
-    @jax.jit
-    def _forward_mtp(self, tokens: Tokens, segment_ids: Tokens) -> Logits:
-        batch, mtp = batches.packed(self.config, segment_ids), self.mtp[0]
-        streams, _ = self._streams(tokens, batch)
-        # A sequence's last row has no next token. It must not see the next sequence's first.
-        follows = jnp.roll(segment_ids, -1, axis=1) == segment_ids
-        ahead = self._flat(jnp.where(follows, jnp.roll(tokens, -1, axis=1), 0))
-        streams, _ = mtp.extend(mtp.project(streams, self._embed(ahead)), ahead, batch, None)
-        return self._logits(mtp, streams, self._outside(tokens, segment_ids != 0).any(axis=1))[:, :-1]
 
-    @functools.partial(jax.jit, static_argnums=4)
-    def _extend(
-        self, tokens: Tokens, cache: Cache, lengths: Int[Array, " b"], last_only: bool
-    ) -> tuple[Float32[Array, "b ... vocab"], Cache]:
-        rows, width = tokens.shape
-        failed = cache._failed | self._outside(tokens, jnp.arange(width) < lengths[:, None]).any(axis=1)
-        failed |= (lengths < 0) | (lengths > width) | (cache.lengths + lengths > cache.max_len)
-        lengths = jnp.where(failed, 0, lengths)
-        batch = batches.continued(self.config, cache.lengths, lengths, width, cache._table)
-        streams, layers = self._streams(tokens, batch, cache._layers)
-        if last_only:
-            streams = streams[jnp.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
-        logits, total = self._logits(self, streams, failed), cache.lengths + lengths
-        cache = dataclasses.replace(
-            cache, lengths=total, _layers=layers, _peak=jnp.maximum(cache._peak, total), _failed=failed
-        )
-        return logits[:, 0] if last_only else logits, cache
+@jax.jit
+def _flatten(tokens: Any, real: Any, vocabulary: int) -> tuple[Int[Array, " t"], Bool[Array, " b"]]:
+    """The tokens, with 0 for any that cannot be embedded, and the rows in which such a one was real."""
+    tokens = tokens.astype(jnp.int32)
+    outside = _outside(tokens, real, vocabulary)
+    return jnp.where(real & ~outside, tokens, 0).ravel(), outside.any(axis=1)
+
+
+@functools.partial(jax.jit, static_argnames="streams")
+def _embed(embed: Dense, tokens: Int[Array, " t"], streams: int) -> Streams:
+    return jnp.repeat(embed.weight[...][tokens, None], streams, axis=1)
+
+
+@jax.jit
+def _logits(collapse: HyperHead, norm: Norm, head: Dense, streams: Streams, failed: Bool[Array, " b"]) -> Logits:
+    logits = head(norm(collapse(streams)))
+    return jnp.where(failed[:, None, None], jnp.nan, logits.reshape(len(failed), -1, logits.shape[1]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,11 +56,11 @@ def test_gradients(exact, prefix, ahead):
     length, tokens = int(data["prompt_len"]), data["tokens"]
 
     def loss(model):
-        logits = model(tokens[:, :length]) if ahead == 1 else model.mtp_logits(tokens[:, : length + 1])
+        logits = (model if ahead == 1 else model.mtp_logits)(tokens[:, : length + 1])[:, :length]
         targets = tokens[:, ahead : length + ahead, None]
         return -jax.numpy.take_along_axis(jax.nn.log_softmax(logits), targets, axis=2).mean()
 
-    value, grads = jax.jit(nnx.value_and_grad(loss))(exact)
+    value, grads = nnx.value_and_grad(loss)(exact)
     assert abs(value - want[f"{prefix}loss"]) <= 2e-5
     grads = {name: np.asarray(grad) for name, grad in dsv4.named_tensors(grads).items()}
     views = {"grad": lambda g: g, "grad_norm": np.linalg.norm, "grad_slice": lambda g: g[::17, ::13]}

@@ -1,0 +1,76 @@
+"""Layouts and launch settings that the kernels share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+Ref = Any
+
+MATRIX = plgpu.Layout.WGMMA
+ROWS = MATRIX.reduce(1)
+"""One value for each row of a matrix, held by the threads that hold that row."""
+COLUMNS = MATRIX.reduce(0)
+
+
+def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
+    """How wgmma wants an operand in shared memory: tiles of 8 rows by 128 bytes."""
+    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    return plgpu.SMEM(shape, dtype, transforms=swizzled(dtype))
+
+
+def load(ref: Ref, layout: Any) -> Array:
+    """From a reference that is not tiled."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def by_row(x: Array, columns: int) -> Array:
+    return lax.broadcast_in_dim(x, (len(x), columns), (0,))
+
+
+def by_column(x: Array, rows: int) -> Array:
+    return lax.broadcast_in_dim(x, (rows, len(x)), (1,))
+
+
+def iota(size: int, layout: Any) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
+
+
+def ceil_div(a: Array, b: int) -> Array:
+    """For a scalar that is not negative. `//` would pay for the sign."""
+    return lax.div(a + (b - 1), b)
+
+
+def pad_to(x: Array, axis: int, multiple: int, value: float = 0) -> Array:
+    widths = [(0, -size % multiple if i == axis % x.ndim else 0) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def launch(
+    body: Callable[..., None], out: Any, scratch: Sequence[Any], blocks: int, warpgroups: int, name: str
+) -> Callable[..., Any]:
+    """A kernel over the axes "block" and "wg", which does all its own synchronisation."""
+    params = plgpu.CompilerParams(
+        approx_math=True,
+        unsafe_no_auto_barriers=True,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        reduction_scratch_bytes=0,
+    )
+    return plgpu.kernel(
+        body,
+        out_type=out,
+        scratch_types=scratch,
+        compiler_params=params,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="wg",
+        kernel_name=name,
+    )

@@ -1,0 +1,88 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dsv4_jax as dsv4
+from dsv4_jax.inference import shapes
+from dsv4_jax.inference.sampling import sample
+from tests.helpers import random_tokens
+
+PROMPTS = [random_tokens(n, seed=n).tolist() for n in (1, 40, 7)]
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return dsv4.load(folder("tiny"), "exact", layers=2)
+
+
+@pytest.fixture(autouse=True)
+def _short_chunks(monkeypatch):
+    monkeypatch.setattr(shapes, "_CHUNKS", (32,))
+
+
+def test_greedy_tokens_are_the_forward_passes_best(model):
+    new = dsv4.generate(model, PROMPTS, max_new_tokens=9)
+    tokens = np.array([np.resize(prompt + row, 49) for prompt, row in zip(PROMPTS, new, strict=True)])
+    best = np.asarray(model(tokens)).argmax(-1)
+    for prompt, row, want in zip(PROMPTS, new, best, strict=True):
+        assert row == want[len(prompt) - 1 :][:9].tolist()
+
+
+def test_a_row_stops_at_eos_and_includes_it(model, monkeypatch):
+    free = dsv4.generate(model, PROMPTS, max_new_tokens=9)
+    monkeypatch.setattr(dsv4.Config, "_stop_tokens", (eos := free[1][3],))
+    want = [row[: row.index(eos) + 1] if eos in row else row for row in free]
+    assert dsv4.generate(model, PROMPTS, max_new_tokens=9) == want
+
+
+def test_a_seed_repeats_and_rows_differ(model):
+    def run(seed, others):
+        return dsv4.generate(model, [PROMPTS[2], *others], 9, temperature=1.0, top_p=0.9, seed=seed)
+
+    first = run(1, [PROMPTS[2]] * 2)
+    assert first[0] == run(1, PROMPTS)[0] != run(2, PROMPTS)[0]
+    assert first[0] != first[1]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "want"),
+    [(1.0, None, [1, 4, 2, 3]), (0.5, None, [1, 16, 4, 9]), (1.0, 0.65, [0, 4, 0, 3]), (1.0, 1e-9, [0, 1, 0, 0])],
+)
+def test_samples_have_the_distribution(temperature, top_p, want):
+    logits = jnp.tile(jnp.log(jnp.array([1.0, 4, 2, 3])), (20000, 1))
+    tokens = sample(logits, jax.random.split(jax.random.key(0), len(logits)), temperature, top_p)
+    shares, want = np.bincount(tokens, minlength=4) / len(tokens), np.divide(want, sum(want))
+    assert (abs(shares - want) <= 4 * np.sqrt(want * (1 - want) / len(tokens))).all()
+
+
+def test_few_shapes(monkeypatch):
+    monkeypatch.undo()
+    assert len({next(shapes.chunks([range(n)]))[0].shape for n in range(1, 9000, 7)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompts": [[1], []]}, "prompt 1"),
+        ({"prompts": [1, 2]}, "prompt 0"),
+        ({"prompts": ["text"]}, "prompt 0"),
+        ({"prompts": [[256]]}, "token 256"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"max_new_tokens": 5120}, "max_position_embeddings"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"seed": 0.5}, "seed"),
+        ({"draft_tokens": 2}, "MTP"),
+    ],
+)
+def test_bad_arguments_are_named(model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        dsv4.generate(model, **{"prompts": [[1]], **arguments})
+
+
+def test_nothing_to_do(model):
+    assert dsv4.generate(model, []) == []
+    assert dsv4.generate(model, [[1]], max_new_tokens=0) == [[]]

@@ -1,0 +1,94 @@
+"""Runs Mosaic GPU kernels without a GPU: in Pallas's interpreter, and through ptxas for an H100."""
+
+import contextlib
+import importlib.util
+import os
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src.pallas.mosaic_gpu import primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.state.primitives import swap_p
+from jax.experimental import topologies
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  device_memory_size: 85000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
+}
+"""
+
+
+def _store(acc, value):
+    swap_p.bind(acc, value, tree=jax.tree.structure(()))
+
+
+def _wgmma(acc, a, b):
+    """The interpreter's own takes no register operand, and hides its reads from the race detector."""
+    a, b = (x[...].astype(acc.dtype) for x in (a, b))
+    plgpu.commit_smem()  # The real reads need no fence before a TMA copy overwrites what they read.
+    _store(acc, acc[...] + jnp.matmul(a, b))
+
+
+def _shared_only(check):
+    """Accumulators are private, but the interpreter reuses their names from block to block."""
+    registers = list(plgpu.MemorySpace).index(plgpu.MemorySpace.REGS)
+
+    def checked(self, thread, clock, buffer_key, *args, **kwargs):
+        if getattr(buffer_key, "memory_space_id", None) != registers:
+            check(self, thread, clock, buffer_key, *args, **kwargs)
+
+    return checked
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Trace and run inside this. Fails on a race."""
+    detector = gpu_callbacks.GPURaceDetectionState
+    checks = {name: _shared_only(getattr(detector, name)) for name in ("check_read", "check_write")}
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        mock.patch.object(primitives, "wgmma_accumulator_store", _store),
+        mock.patch.object(plgpu, "wgmma", _wgmma),
+        mock.patch.multiple(detector, **checks),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+        target.interpreter(True),
+    ):
+        yield
+        jax.effects_barrier()
+    assert not gpu_callbacks.get_races().races_found
+
+
+def compile_for_h100(function, *args):
+    jax.devices()  # Finds the plugin.
+    device = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+        return jax.jit(function).lower(*args).compile()
+
+
+def assert_compiles_cleanly(capfd, function, *args):
+    """No spill, no ignored setmaxnreg (C7507) and no serialised wgmma (C7510 and up), which ptxas only prints."""
+    if not importlib.util.find_spec("jax_cuda13_plugin") and not os.environ.get("CI"):
+        pytest.skip("needs the CUDA compiler: uv sync --group ptxas")
+    compiled = compile_for_h100(function, *args)
+    log = "".join(capfd.readouterr())
+    spills = re.findall(r"(\d+) bytes spill", log)
+    assert spills, "ptxas did not run"
+    assert set(spills) == {"0"}, log
+    assert not re.search(r"C75\d\d", log), log
+    return compiled

@@ -1,0 +1,110 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv4_jax.formats.blocks import FP8_ROWS
+from dsv4_jax.formats.rows import Paged, Store
+from dsv4_jax.ops import attention
+from dsv4_jax.ops.keys import Keys
+from tests.helpers import error
+from tests.kernels.harness import assert_compiles_cleanly, interpreted
+
+on_kernel = functools.partial(attention.attention, backend="pallas")
+
+
+def case(tokens, heads, width, picked, paged=False, window=128):
+    """Ragged counts, -1 anywhere, a token that sees nothing, and NaN in the rows that no token sees."""
+    rng = np.random.default_rng(tokens + heads)
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32).astype(jnp.bfloat16)
+
+    seen = np.minimum(rng.integers(1, 2 * window, tokens), window)
+    count = np.minimum(rng.integers(0, 2 * width, tokens), width)
+    seen[1:2] = count[1:2] = 0
+    recent, older = normal(tokens + window + 1, 512), normal(2 * width + 64 - 2 * width % 32, 512)
+    recent[[0, -1]] = older[[0, -1]] = np.nan
+    older = jnp.asarray(older)
+    if paged:
+        older = Paged(Store.of(older, FP8_ROWS, 64), jnp.arange(len(older) // 32), 32)
+    start = rng.choice([2, 17], tokens)
+    picks = jnp.asarray(np.maximum(rng.integers(-width // 8, 2 * width, (tokens, width)), -1)) if picked else None
+    sources = (
+        Keys(jnp.asarray(recent), jnp.asarray(np.arange(tokens) + 1 + window - seen), jnp.asarray(seen), window),
+        Keys(older, jnp.asarray(start), jnp.asarray(count), width, picks),
+    )
+    return jnp.asarray(2 * normal(tokens, heads, 512)), sources, jnp.asarray(3 * normal(heads), jnp.float32)
+
+
+def check(got, args):
+    out, total = attention.golden(*args)
+    # Each side rounds the probabilities and the output to bfloat16, by up to 2^-8 each.
+    assert error(got[0], out, axis=(1, 2)).max() <= 6e-3
+    np.testing.assert_allclose(got[1], total, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(5, 64, 130, True), (2, 128, 70, False), (11, 8, 20, False), (5, 24, 40, True, True), (1, 64, 8, True, True)]
+)
+def test_interpreted(sizes):
+    args = case(*sizes)
+    with interpreted():
+        got = jax.jit(on_kernel)(*args)
+    check(got, args)
+
+
+@pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 128, 8192, False), (200, 16, 512, True)])
+def test_compiles(capfd, sizes):
+    assert_compiles_cleanly(capfd, on_kernel, *case(*sizes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 64, 512, True),
+        (1001, 64, 512, True),
+        (333, 128, 1024, True, True),
+        (301, 64, 8192, False),
+        (2003, 8, 100, False),
+        (777, 16, 500, True),
+        (5, 32, 70, False, True),
+        (140, 96, 1, False),
+    ],
+)
+def test_on_gpu(sizes):
+    args = case(*sizes)
+    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
+    check(got, args)
+    np.testing.assert_array_equal(got[0], again[0])
+
+
+@pytest.mark.gpu
+def test_buffers_past_two_gigabytes():
+    q, (window, keys), sink = case(50, 64, 100, True)
+    ahead, rows = 2**21 + 2**20, keys.rows
+    far = Keys(jnp.pad(rows, ((ahead, 0), (0, 0))), keys.start + ahead, keys.count, keys.width, keys.picks)
+
+    def repeated(x):
+        return jnp.tile(x, (700,) + (1,) * (x.ndim - 1)) if len(x) == 50 else x
+
+    out, total = jax.jit(on_kernel)(*jax.tree.map(repeated, (q, (window, far), sink)))
+    check((out[-50:], total[-50:]), (q, (window, keys), sink))
+
+
+@pytest.mark.gpu
+def test_gradients_are_the_goldens():
+    q, sources, sink = case(40, 64, 100, True)
+
+    def gradients(backend):
+        def loss(q, rows, sink):
+            window = Keys(rows, sources[0].start, sources[0].count, 128)
+            return attention.attention(q, (window, sources[1]), sink, backend)[0].astype(jnp.float32).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(q, sources[0].rows, sink)
+
+    for got, want in zip(gradients("pallas"), gradients("xla"), strict=True):
+        assert error(got, want) <= 2e-2  # Both scatter in bfloat16, in no fixed order.

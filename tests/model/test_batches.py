@@ -1,0 +1,132 @@
+"""Packing, padding and short sequences. Most calls have one shape, to compile once."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv4_jax as dsv4
+from dsv4_jax.model import batch as batches
+from tests.helpers import assert_same_logits, error, random_tokens
+
+SHAPE = (2, 303)
+
+
+def lay_out(*sequences, pad=0):
+    """Sequences, and numbers of pads, one after another in the second row. Returns where each lies."""
+    tokens, ids, spans, at = np.full(SHAPE, pad, np.int32), np.zeros(SHAPE, np.int32), [], 0
+    for sequence in sequences:
+        if isinstance(sequence, int):
+            at += sequence
+            continue
+        spans.append(np.s_[1, at : at + len(sequence)])
+        tokens[spans[-1]], ids[spans[-1]] = sequence, 1 + len(spans) % 2  # An id may come again.
+        at += len(sequence)
+    return tokens, ids, spans
+
+
+def alone(model, sequence):
+    """By causality, the start of a longer run that has no segment ids."""
+    return np.asarray(model(np.resize(sequence, SHAPE)))[0, : len(sequence)]
+
+
+@pytest.mark.parametrize("length", [1, 3, 4, 5, 127, 128, 129])
+def test_short_sequences(exact, length):
+    tokens, ids, (span,) = lay_out(sequence := random_tokens(length))
+    assert_same_logits(np.asarray(exact(tokens, ids))[span], alone(exact, sequence))
+
+
+def test_a_batch_shorter_than_any_group(exact):
+    sequence = random_tokens(1)
+    assert_same_logits(exact(sequence[None])[0], alone(exact, sequence))
+
+
+@pytest.mark.parametrize(("pads", "pad"), [(1, 0), (2, 7), (3, -100), (3, 10**6)])
+def test_padding_changes_nothing(exact, pads, pad):
+    tokens, ids, (span,) = lay_out(pads, sequence := random_tokens(9), pad=pad)
+    logits = np.asarray(exact(tokens, ids))
+    assert np.isfinite(logits).all()
+    assert_same_logits(logits[span], alone(exact, sequence))
+
+
+def test_packed_sequences_are_apart(exact):
+    sequences = [random_tokens(n, seed=n) for n in (5, 9, 130, 141)]
+    tokens, ids, spans = lay_out(*sequences[:3], 2, sequences[3])
+    logits, ahead = np.asarray(exact(tokens, ids)), np.asarray(exact.mtp_logits(tokens, ids))
+    for sequence, span in zip(sequences, spans, strict=True):
+        assert_same_logits(logits[span], alone(exact, sequence))
+        want = np.asarray(exact.mtp_logits(np.resize(sequence, SHAPE)))[0, : len(sequence) - 1]
+        assert_same_logits(ahead[span][:-1], want)
+    tokens[spans[0]] = 3
+    assert_same_logits(np.asarray(exact(tokens, ids))[1, 5:], logits[1, 5:])
+
+    groups = batches.packed(exact.config, ids).groups
+    for ratio, entries in ((4, [1, 2, 32, 35]), (128, [0, 0, 1, 1])):
+        assert [int(groups[ratio].reach.count.reshape(SHAPE)[span][-1]) for span in spans] == entries
+
+
+def test_packed_gradients_are_apart(exact):
+    def gradients(*layout):
+        tokens, ids, spans = lay_out(*layout)
+        grads = nnx.grad(lambda model: (model(tokens, ids)[spans[-1]] ** 2).mean())(exact)
+        return dsv4.named_tensors(grads)
+
+    sequence = random_tokens(130)
+    packed, solo = gradients(random_tokens(5, seed=1), random_tokens(9, seed=2), sequence), gradients(sequence)
+    assert max(error(packed[name], solo[name]) for name in solo) <= 1e-3
+
+
+def test_a_group_pools_itself_and_its_predecessor(exact):
+    compress = jax.jit(lambda x: exact.layers[1].attn.compressor(x))
+    x = jax.random.normal(jax.random.key(0), (13, 256))
+    assert (compress(x) != compress(x.at[1].add(1))).any(axis=1).tolist() == [True, True, False]
+
+
+def test_a_width_that_is_no_power_of_two():
+    sizes = {"hidden_size": 224, "num_hidden_layers": 1, "compress_ratios": (4,), "num_nextn_predict_layers": 0}
+    model = dsv4.Model(dataclasses.replace(dsv4.Config.preset("tiny"), **sizes), rngs=nnx.Rngs(0))
+    tokens = np.tile(random_tokens(130), (3, 1))
+    logits = np.asarray(model(tokens, np.int32(np.arange(130) < np.array([[3], [5], [130]]))))
+    assert np.isfinite(logits).all()
+    assert_same_logits(logits[0, :3], logits[2, :3])
+    assert_same_logits(logits[1, :5], logits[2, :5])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ids", "message"),
+    [
+        ([1, 2], None, "tokens must have shape"),
+        ([[]], None, "tokens must have shape"),
+        ([[1.0]], None, "tokens must hold integers"),
+        ([[1], [1, 2]], None, "rows of tokens differ"),
+        ([[1, 256]], None, "token 256 is outside"),
+        ([[2**32 + 1]], None, "token 4294967297 is outside"),
+        ([[1, 2]], [[1]], "segment_ids must have shape"),
+    ],
+)
+def test_bad_tokens_are_named(exact, tokens, ids, message):
+    with pytest.raises(ValueError, match=message):
+        exact(tokens, ids)
+
+
+@pytest.mark.parametrize("option", ["numerics", "backend", "mesh"])
+def test_bad_options_are_named(option):
+    with pytest.raises(ValueError, match=option):
+        dsv4.Model(dsv4.Config.preset("tiny"), rngs=nnx.Rngs(0), **{option: "other"})
+
+
+def test_the_mtp_layer_takes_no_other_layers_kind():
+    config = dataclasses.replace(dsv4.Config.preset("tiny"), compress_ratios=(128, 128, 4))
+    (mtp,) = jax.eval_shape(lambda: dsv4.Model(config, rngs=nnx.Rngs(0))).mtp
+    assert (mtp.attn.ratio, mtp.attn.compressor, mtp.ffn.gate.hashed) == (0, None, False)
+
+
+@pytest.mark.parametrize(("preset", "billions"), [("flash", 284), ("pro", 1600)])
+def test_presets_have_the_published_sizes(preset, billions):
+    model = jax.eval_shape(lambda: dsv4.Model(dsv4.Config.preset(preset), rngs=nnx.Rngs(0), numerics="exact"))
+    sizes = [np.prod(leaf.shape) for part in (model.embed, model.layers, model.head) for leaf in jax.tree.leaves(part)]
+    assert sum(sizes) / 1e9 == pytest.approx(billions, rel=0.02)
+    assert all(leaf.dtype in (jnp.float32, jnp.int32) for leaf in jax.tree.leaves(model))
