@@ -148,14 +148,10 @@ class Config:
             ),
             "index_head_dim must be a power of two, and at least 32": keys >= 32 and keys.bit_count() == 1,
             "o_groups must divide num_attention_heads": heads % self.o_groups == 0,
-            "num_experts_per_tok must be at most n_routed_experts": (
-                self.num_experts_per_tok <= self.n_routed_experts
-            ),
+            "num_experts_per_tok must be at most n_routed_experts": (self.num_experts_per_tok <= self.n_routed_experts),
             "hidden_size must be a multiple of 32": self.hidden_size % 32 == 0,
             "moe_intermediate_size must be a multiple of 32": self.moe_intermediate_size % 32 == 0,
-            "rope_theta and compress_rope_theta must be above 1": (
-                min(self.rope_theta, self.compress_rope_theta) > 1
-            ),
+            "rope_theta and compress_rope_theta must be above 1": (min(self.rope_theta, self.compress_rope_theta) > 1),
         }
         for rule, holds in rules.items():
             if not holds:

@@ -10,6 +10,7 @@ warpgroup:
 The scorer moves the queries out of their slot, which then carries the previous item's output back to memory.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ from pallas_kernels.common import (
     MATRIX,
     ROWS,
     Ref,
+    accumulator,
+    arrive_if,
     by_column,
     by_row,
     ceil_div,
@@ -42,13 +45,13 @@ WIDTH, HALF, TILE, SLOTS = 512, 256, 64, 3
 TAIL = 128
 """The queries' last columns stay in shared memory: the scorer's registers hold the rest."""
 LOG2E = math.log2(math.e)
-TUNE = {"fence": True, "late": True, "hint": ".L2::256B", "regs": (160, 32)}
 
 
-class Source(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Source:
     """Token t sees `count[t]` rows from `start[t]` on: the first ones, or those that `picks[t]` numbers."""
 
-    rows: BFloat16[Array, "n 512"]
+    rows: Any
     start: Int[Array, " t"]
     count: Int[Array, " t"]
     width: int
@@ -117,7 +120,8 @@ def sparse_attention(
 
     lists = []
     for source in sources:
-        rows, start, count, _, picks = source if together == 1 else _merge(source, together)
+        source = source if together == 1 else _merge(source, together)
+        rows, start, count, picks = source.rows, source.start, source.count, source.picks
         picks = None if picks is None else pad_to(picks.astype(jnp.int32), 1, TILE).reshape(len(picks), -1, TILE)
         lists.append((rows, start.astype(jnp.int32), count.astype(jnp.int32), picks))
 
@@ -142,7 +146,10 @@ def sparse_attention(
         free=plgpu.Barrier(num_arrivals=2, num_barriers=SLOTS),
         weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=2),
     )
-    outputs = jax.ShapeDtypeStruct((items, TILE, WIDTH), q.dtype), jax.ShapeDtypeStruct((items, TILE), jnp.float32)
+    outputs = (
+        jax.ShapeDtypeStruct((items, TILE, WIDTH), q.dtype),
+        jax.ShapeDtypeStruct((items, TILE), jnp.float32),
+    )
     out, totals = launch(body, outputs, scratch, plan.blocks, 4, "sparse_attention")(
         q.reshape(items, TILE, WIDTH), lists, sink
     )
@@ -174,7 +181,7 @@ def _merge(source: Source, together: int) -> Source:
 
 
 def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
-    plgpu.set_max_registers(TUNE["regs"][1], action="decrease")
+    plgpu.set_max_registers(32, action="decrease")
     gather.init(s.landed)
 
     def claim(step: Array) -> Array:
@@ -189,11 +196,13 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
     def load_rows(step: Array, table: Ref, start: Array, count: Array, picks: Ref | None, first: Array) -> Array:
         def tile(k: Array, offsets: Array) -> Array:
             # The next tile's picks are on their way while this one waits for its slot.
-            following = offsets + TILE if picks is None else load(picks.at[jnp.minimum(k + 1, picks.shape[0] - 1)], ROWS)
+            following = (
+                offsets + TILE if picks is None else load(picks.at[jnp.minimum(k + 1, picks.shape[0] - 1)], ROWS)
+            )
             entries = jnp.where((iota(TILE, ROWS) < count - k * TILE) & (offsets >= 0), start + offsets, -1)
             slot = claim(step + k)
             s.entries[slot] = entries
-            gather.start(s.ring.at[slot], table, entries >> plan.mask_bits, TUNE["hint"])
+            gather.start(s.ring.at[slot], table, entries >> plan.mask_bits)
             gather.arrive_when_landed(s.landed, slot)
             announce(slot)
             return following
@@ -206,7 +215,15 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
         at, own = plan.list_of(i), []
         for table, start, count, picks in lists:
             picks = None if picks is None else picks.at[at]
-            own.append((table, start[at], count[at], picks, iota(TILE, ROWS) if picks is None else load(picks.at[0], ROWS)))
+            own.append(
+                (
+                    table,
+                    start[at],
+                    count[at],
+                    picks,
+                    iota(TILE, ROWS) if picks is None else load(picks.at[0], ROWS),
+                )
+            )
         slot = claim(step)
         for half in range(2):
             columns = q.at[plan.item(i), :, pl.ds(half * HALF, HALF)]
@@ -221,7 +238,7 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
 
 
 def _score(plan: _Plan, s: _Scratch, tiles: Any, sink: Ref, totals: Ref) -> None:
-    plgpu.set_max_registers(TUNE["regs"][0], action="increase")
+    plgpu.set_max_registers(160, action="increase")
     scale = WIDTH**-0.5 * LOG2E
 
     def open_slot(step: Array, total: Array) -> Array:
@@ -259,18 +276,17 @@ def _score(plan: _Plan, s: _Scratch, tiles: Any, sink: Ref, totals: Ref) -> None
             peak, total = carry
             slot = lax.rem(step, SLOTS)
             plgpu.barrier_wait(s.full.at[slot])
-            gather.wait(s.landed, slot, lax.div(step, SLOTS), TUNE["fence"])
+            gather.wait(s.landed, slot, lax.div(step, SLOTS))
 
             def logits(acc: Ref) -> Array:
                 plgpu.wgmma(acc, left, s.ring.at[slot, 0].transpose((1, 0)))
                 plgpu.wgmma(acc, right, s.ring.at[slot, 1, :, : HALF - TAIL].transpose((1, 0)))
-                if TUNE["late"]:
-                    # Only now, so that the previous tile's PV runs under this tile's softmax.
-                    plgpu.barrier_arrive(s.scored.at[lax.rem(step - 1, SLOTS)], predicate=step > first) if not target.interpreting() else pl.when(step > first)(lambda: hand_over(step - 1))
+                # Only now, so that the previous tile's PV runs under this tile's softmax.
+                arrive_if(step > first, s.scored.at[lax.rem(step - 1, SLOTS)])
                 plgpu.wgmma(acc, s.tail, s.ring.at[slot, 1, :, HALF - TAIL :].transpose((1, 0)))
                 return acc[...]
 
-            z = pl.run_scoped(logits, plgpu.ACC((TILE, TILE), jnp.float32))
+            z = pl.run_scoped(logits, accumulator(TILE))
             z = jnp.where(visible(slot), z, -jnp.inf)
             new_peak = jnp.maximum(peak, z.max(axis=1) * scale)
             factor, weights = jnp.exp2(peak - new_peak), jnp.exp2(z * scale - by_row(new_peak, TILE))
@@ -278,14 +294,11 @@ def _score(plan: _Plan, s: _Scratch, tiles: Any, sink: Ref, totals: Ref) -> None
             plgpu.barrier_wait(s.weights_free.at[buffer])
             s.weights[buffer] = weights.astype(jnp.bfloat16)
             s.factors[slot] = factor
-            plgpu.commit_smem()
-            if not TUNE["late"]:
-                hand_over(step)
             return new_peak, total * factor + weights.sum(axis=1)
 
         peak, total = lax.fori_loop(first, first + count, tile, (peak, _ones()))
-        if TUNE["late"]:
-            pl.when(count > 0)(lambda: hand_over(step + count))
+        plgpu.commit_smem()
+        pl.when(count > 0)(lambda: hand_over(step + count))
         totals[plan.item(i)] = peak / LOG2E + jnp.log(total)
         return first + count, total
 
@@ -340,7 +353,7 @@ def _mix(plan: _Plan, s: _Scratch, tiles: Any, out: Ref) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.barrier_arrive(s.free.at[slot])
 
-        pl.run_scoped(accumulate, *[plgpu.ACC((TILE, HALF // 2), jnp.float32)] * 2)
+        pl.run_scoped(accumulate, *[accumulator(HALF // 2)] * 2)
         return last + 1
 
     lax.fori_loop(0, plan.own_items(), mix_item, jnp.int32(1))

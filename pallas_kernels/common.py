@@ -1,13 +1,16 @@
 """Layouts and launch settings that the kernels share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
+
+from pallas_kernels import target
 
 Ref = Any
 
@@ -19,7 +22,12 @@ COLUMNS = MATRIX.reduce(0)
 
 def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
     """How wgmma wants an operand in shared memory: tiles of 8 rows by 128 bytes."""
-    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+    tiling, swizzle = cast(Any, (plgpu.TilingTransform, plgpu.SwizzleTransform))  # They pass for abstract.
+    return tiling((8, 128 // jnp.dtype(dtype).itemsize)), swizzle(128)
+
+
+def accumulator(columns: int) -> Any:
+    return plgpu.WGMMAAccumulatorRef((64, columns), jnp.float32)
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -51,6 +59,14 @@ def ceil_div(a: Array, b: int) -> Array:
 def pad_to(x: Array, axis: int, multiple: int, value: float = 0) -> Array:
     widths = [(0, -size % multiple if i == axis % x.ndim else 0) for i, size in enumerate(x.shape)]
     return jnp.pad(x, widths, constant_values=value)
+
+
+def arrive_if(condition: Array, barrier: Ref) -> None:
+    """Without a branch, which between two wgmmas would serialise them."""
+    if target.interpreting():
+        pl.when(condition)(lambda: plgpu.barrier_arrive(barrier))
+    else:
+        plgpu.barrier_arrive(barrier, predicate=condition)
 
 
 def launch(

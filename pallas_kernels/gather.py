@@ -24,7 +24,7 @@ def init(landed: Ref) -> None:
     plgpu.commit_smem()
 
 
-def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], hint: str = "") -> None:
+def start(tile: Ref, table: Ref, rows: Int[Array, " 64"]) -> None:
     """`tile[p, r] = table[rows[r], the p-th run of columns]`, and zeros where a row is negative."""
     parts, _, columns = tile.shape
     if target.interpreting():
@@ -36,12 +36,10 @@ def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], hint: str = "") -> Non
     # A warp copies the 16 rows whose numbers it holds: 128 bytes of 4 rows with each instruction.
     # Byte b of row r lies at r/8 · lines · 1024 + b/128 · 1024 + r%8 · 128 + (b%128 xor r%8 · 16).
     text = f"""
-        .reg .b32 t, chunk, row, at, to, number, size; .reg .b64 from, policy; .reg .pred real;
+        .reg .b32 t, chunk, row, at, to, number, size; .reg .b64 from; .reg .pred real;
         mov.u32 t, %tid.x; and.b32 chunk, t, 7; bfe.u32 row, t, 3, 2; bfe.u32 t, t, 5, 2;
         mad.lo.u32 to, t, {2048 * lines}, $0; mad.lo.u32 to, row, 128, to;
         xor.b32 at, row, chunk; mad.lo.u32 to, at, 16, to;"""
-    if hint == "last":
-        text += "createpolicy.fractional.L2::evict_last.b64 policy, 1.0;"
     for eighth in range(2):
         for half in range(2):
             text += f"""
@@ -51,10 +49,7 @@ def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], hint: str = "") -> Non
                 xor.b32 at, to, {(512 + 64) * half};"""
             for line in range(parts * lines):
                 offset = (line // lines * 8 + eighth) * lines * 1024 + line % lines * 1024
-                if hint == "last":
-                    text += f"\ncp.async.cg.shared.global.L2::cache_hint.L2::256B [at+{offset}], [from+{128 * line}], 16, size, policy;"
-                else:
-                    text += f"\ncp.async.cg.shared.global{hint} [at+{offset}], [from+{128 * line}], 16, size;"
+                text += f"\ncp.async.cg.shared.global [at+{offset}], [from+{128 * line}], 16, size;"
     ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), ptx.Global(table), ptx.Registers(rows, ROWS))
 
 
@@ -64,11 +59,13 @@ def arrive_when_landed(landed: Ref, barrier: Int[Array, ""]) -> None:
         ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]))
 
 
-def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""], fence=True) -> None:
-    """After this, wgmma may read what landed in the barrier's `phase`-th use."""
-    if not target.interpreting():
+def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""]) -> None:
+    """After this, wgmma may read what landed in the barrier's `phase`-th use, and what this thread has stored."""
+    if target.interpreting():
+        plgpu.commit_smem()
+    else:
         text = """
             .reg .pred done;
             AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;
             fence.proxy.async.shared::cta;"""
-        ptx.asm(text if fence else text.rsplit("\n",1)[0], ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)
+        ptx.asm(text, ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)

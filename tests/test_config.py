@@ -25,7 +25,12 @@ TRANSFORMERS = {
     "partial_rotary_factor": 0.25,
     "rope_parameters": {
         "main": {"rope_type": "default", "rope_theta": 10000},
-        "compress": {**HUB["rope_scaling"], "rope_type": "yarn", "rope_theta": 160000, "attention_factor": 1.0},
+        "compress": {
+            **HUB["rope_scaling"],
+            "rope_type": "yarn",
+            "rope_theta": 160000,
+            "attention_factor": 1.0,
+        },
     },
 }
 

@@ -22,7 +22,12 @@ from dsv4_jax.config import Config
 from dsv4_jax.formats.blocks import Packed, dequantize
 from dsv4_jax.model.model import Files, Model, abstract, check_fits, make_spec
 
-_SMALL_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+_SMALL_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+)
 _log = logging.getLogger("dsv4_jax")
 
 
@@ -163,7 +168,10 @@ def _fill(model: Model, entries: dict[Path, list[Entry]]) -> None:
 def _check_values(model: Model, path: Path, stack: np.ndarray) -> None:
     """What a header cannot show, and would otherwise give plausible nonsense."""
     if path[-1] == "tid2eid":
-        wrong, rule = (stack < 0) | (stack >= model.config.n_routed_experts), "names experts that do not exist"
+        wrong, rule = (
+            (stack < 0) | (stack >= model.config.n_routed_experts),
+            "names experts that do not exist",
+        )
     elif path[-1] == "scale" and stack.dtype == np.float32 and names.linear_of(model, path):
         wrong, rule = stack.view(np.uint32) & 0x807FFFFF != 0, "has scales that are not powers of two"
     else:

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from flax import nnx
@@ -11,13 +11,12 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax.inference.score import score as score_text
 
-_MODEL = {"rich_help_panel": "Model"}
+_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
 Checkpoint = Annotated[
-    str | None, typer.Option("--model", "-m", help="A folder in DeepSeek's release format, or a hub id.", **_MODEL)
+    str | None,
+    typer.Option("--model", "-m", help="A folder in DeepSeek's release format, or a hub id.", **_MODEL),
 ]
-Preset = Annotated[
-    str | None, typer.Option(help="Random weights instead: tiny (the default), flash or pro.", **_MODEL)
-]
+Preset = Annotated[str | None, typer.Option(help="Random weights instead: tiny (the default), flash or pro.", **_MODEL)]
 Layers = Annotated[int | None, typer.Option(help="Take only the first so many layers.", min=1, **_MODEL)]
 Numerics = Annotated[str, typer.Option(help="release (FP8 and FP4, as DeepSeek) or exact (float32).", **_MODEL)]
 Backend = Annotated[str, typer.Option(help="auto, pallas (kernels, or an error) or xla (no kernels).", **_MODEL)]
@@ -88,9 +87,7 @@ def _read(file: Path) -> str:
         raise ValueError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start})") from None
 
 
-def _model(
-    checkpoint: str | None, preset: str | None, layers: int | None, numerics: str, backend: str
-) -> dsv4.Model:
+def _model(checkpoint: str | None, preset: str | None, layers: int | None, numerics: str, backend: str) -> dsv4.Model:
     if checkpoint is not None:
         if preset is not None:
             raise ValueError("give --model or --preset, but not both")

@@ -87,9 +87,7 @@ def take(rows: Rows, index: Int[Array, "..."]) -> Float[Array, "... d"]:
     return gather(rows, index)
 
 
-def take_either(
-    new: Float[Array, "t d"], carried: Store | None, index: Int[Array, "..."]
-) -> Float[Array, "... d"]:
+def take_either(new: Float[Array, "t d"], carried: Store | None, index: Int[Array, "..."]) -> Float[Array, "... d"]:
     """Rows of `new` followed by `carried`, without joining the two."""
     rows = gather(new, index)
     if carried is None:

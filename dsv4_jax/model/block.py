@@ -49,7 +49,12 @@ def _attend(
 
 @jax.jit
 def _feed_forward(
-    hc: HyperConnection, norm: Norm, ffn: MoE, streams: Streams, tokens: Int[Array, " t"], real: Bool[Array, " t"]
+    hc: HyperConnection,
+    norm: Norm,
+    ffn: MoE,
+    streams: Streams,
+    tokens: Int[Array, " t"],
+    real: Bool[Array, " t"],
 ) -> Streams:
     x, mix = hc(streams)
     return hc.expand(ffn(norm(x), tokens, real), streams, mix)

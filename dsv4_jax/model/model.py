@@ -136,7 +136,7 @@ class Model(nnx.Module):
 
     def _check_vocabulary(self, tokens: Any, real: Any) -> None:
         if known := _checks.on_host(tokens, real):
-            for token in known[0][_outside(*known, self.config.vocab_size)][:1]:
+            for token in known[0][_outside(known[0], known[1], self.config.vocab_size)][:1]:
                 raise ValueError(f"token {token} is outside the vocabulary of {self.config.vocab_size}")
 
     def _streams(
@@ -144,7 +144,7 @@ class Model(nnx.Module):
     ) -> tuple[Streams, tuple[Any, ...]]:
         streams, new_states = _embed(self.embed, tokens, self.config.hc_mult), []
         for index, layer in enumerate(self.layers):
-            streams, layer_state = layer.extend(streams, tokens, batch, states and states[index])
+            streams, layer_state = layer.extend(streams, tokens, batch, states[index] if states else None)
             new_states.append(layer_state)
         return streams, tuple(new_states)
 
@@ -203,7 +203,10 @@ def init_cache(model: Model, batch: int, max_len: int) -> Cache:
     """An empty cache for `batch` sequences of up to `max_len` tokens, with its pages assigned."""
     batch = _checks.integer("batch", batch, 1)
     max_len = _checks.integer("max_len", max_len, 1, model.config.max_position_embeddings)
-    what, sizes = f"a cache for {batch} × {max_len} tokens", (model.config, model.spec.numerics, batch, max_len)
+    what, sizes = (
+        f"a cache for {batch} × {max_len} tokens",
+        (model.config, model.spec.numerics, batch, max_len),
+    )
     if batch * max(max_len, state.PAGE + model.config.sliding_window) >= 2**31:
         raise ValueError(f"{what} is too large: it must hold fewer than 2^31 tokens")
     size = _checks.bytes_of(_empty_cache.eval_shape(*sizes))

@@ -81,7 +81,12 @@ class Linear(nnx.Module):
     """A linear, or a stack of them, that a checkpoint holds in `format`."""
 
     def __init__(
-        self, spec: Spec, shape: tuple[int, ...], rngs: nnx.Rngs, format: Format = FP8_WEIGHTS, gain: float = 1
+        self,
+        spec: Spec,
+        shape: tuple[int, ...],
+        rngs: nnx.Rngs,
+        format: Format = FP8_WEIGHTS,
+        gain: float = 1,
     ) -> None:
         self.spec, self.format = spec, format
         packed = _packed_normal(rngs.params(), gain * shape[-1] ** -0.5, shape, format)

@@ -35,9 +35,7 @@ def best_experts(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: i
 
 
 @jax.jit
-def routing_weights(
-    logits: Float32[Array, "t e"], experts: Int[Array, "t k"], total: float
-) -> Float32[Array, "t k"]:
+def routing_weights(logits: Float32[Array, "t e"], experts: Int[Array, "t k"], total: float) -> Float32[Array, "t k"]:
     """The chosen experts' scores, scaled to sum to `total`.
 
     Works on their logarithms: softplus underflows for very negative logits, which would give 0 / 0.

@@ -46,7 +46,8 @@ def cache(exact):
 
 
 @pytest.mark.parametrize(
-    "cuts", [(13,), (5, 1, 7), (1,) * 13, (127, 2, 131), (3, 300, 1, 86), ((200, 0), (0, 3), (1, 1), (57, 129))]
+    "cuts",
+    [(13,), (5, 1, 7), (1,) * 13, (127, 2, 131), (3, 300, 1, 86), ((200, 0), (0, 3), (1, 1), (57, 129))],
 )
 def test_any_split(exact, cache, cuts):
     check(exact, cache, TOKENS, *cuts)
@@ -93,7 +94,11 @@ def test_rows_are_packed_as_released(loaded):
     def row_bytes(store: Store):
         return sum(part.nbytes for part in jax.tree.leaves(store)) / len(store)
 
-    assert [row_bytes(s) for s in (layer.window, layer.compressor.pages, layer.indexer.pages)] == [584, 584, 68]
+    assert [row_bytes(s) for s in (layer.window, layer.compressor.pages, layer.indexer.pages)] == [
+        584,
+        584,
+        68,
+    ]
 
 
 def test_what_can_be_checked_raises(exact, loaded, cache):

@@ -103,7 +103,9 @@ DAMAGE = {
     f"{LAYER_1} is a Git LFS": lambda f: (f / LAYER_1).write_text("version https://git-lfs.github.com/spec/v1\n"),
     f"lacks the shard {LAYER_1}": lambda f: (f / LAYER_1).unlink(),
     f"{LAYER_1} lacks the tensor layers.1": lambda f: shutil.copy(next(f.glob("*00002-of*")), f / LAYER_1),
-    r"layers.0.attn.q_norm.weight .* is BF16 \[128\], .* \[256\]": lambda f: edit_json(f / "config.json", q_lora_rank=256),
+    r"layers.0.attn.q_norm.weight .* is BF16 \[128\], .* \[256\]": lambda f: edit_json(
+        f / "config.json", q_lora_rank=256
+    ),
     r"layers.0.ffn.experts.0.w1.scale .* \[128, 8\], .* \[1, 2\]": (
         lambda f: edit_json(f / "config.json", expert_dtype="fp8")
     ),

@@ -49,7 +49,12 @@ def test_a_seed_repeats_and_rows_differ(model):
 
 @pytest.mark.parametrize(
     ("temperature", "top_p", "want"),
-    [(1.0, None, [1, 4, 2, 3]), (0.5, None, [1, 16, 4, 9]), (1.0, 0.65, [0, 4, 0, 3]), (1.0, 1e-9, [0, 1, 0, 0])],
+    [
+        (1.0, None, [1, 4, 2, 3]),
+        (0.5, None, [1, 16, 4, 9]),
+        (1.0, 0.65, [0, 4, 0, 3]),
+        (1.0, 1e-9, [0, 1, 0, 0]),
+    ],
 )
 def test_samples_have_the_distribution(temperature, top_p, want):
     logits = jnp.tile(jnp.log(jnp.array([1.0, 4, 2, 3])), (20000, 1))

@@ -1,14 +1,12 @@
 """Runs Mosaic GPU kernels without a GPU: in Pallas's interpreter, and through ptxas for an H100."""
 
 import contextlib
-import importlib.util
 import os
 import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import pytest
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.state.primitives import swap_p
@@ -83,8 +81,6 @@ def compile_for_h100(function, *args):
 
 def assert_compiles_cleanly(capfd, function, *args):
     """No spill, no ignored setmaxnreg (C7507) and no serialised wgmma (C7510 and up), which ptxas only prints."""
-    if not importlib.util.find_spec("jax_cuda13_plugin") and not os.environ.get("CI"):
-        pytest.skip("needs the CUDA compiler: uv sync --group ptxas")
     compiled = compile_for_h100(function, *args)
     log = "".join(capfd.readouterr())
     spills = re.findall(r"(\d+) bytes spill", log)

@@ -47,7 +47,14 @@ def check(got, args):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(5, 64, 130, True), (2, 128, 70, False), (11, 8, 20, False), (5, 24, 40, True, True), (1, 64, 8, True, True)]
+    "sizes",
+    [
+        (5, 64, 130, True),
+        (2, 128, 70, False),
+        (11, 8, 20, False),
+        (5, 24, 40, True, True),
+        (1, 64, 8, True, True),
+    ],
 )
 def test_interpreted(sizes):
     args = case(*sizes)
@@ -56,6 +63,7 @@ def test_interpreted(sizes):
     check(got, args)
 
 
+@pytest.mark.ptxas
 @pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 128, 8192, False), (200, 16, 512, True)])
 def test_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, on_kernel, *case(*sizes))

@@ -75,7 +75,10 @@ def test_packed_gradients_are_apart(exact):
         return dsv4.named_tensors(grads)
 
     sequence = random_tokens(130)
-    packed, solo = gradients(random_tokens(5, seed=1), random_tokens(9, seed=2), sequence), gradients(sequence)
+    packed, solo = (
+        gradients(random_tokens(5, seed=1), random_tokens(9, seed=2), sequence),
+        gradients(sequence),
+    )
     assert max(error(packed[name], solo[name]) for name in solo) <= 1e-3
 
 
@@ -86,7 +89,12 @@ def test_a_group_pools_itself_and_its_predecessor(exact):
 
 
 def test_a_width_that_is_no_power_of_two():
-    sizes = {"hidden_size": 224, "num_hidden_layers": 1, "compress_ratios": (4,), "num_nextn_predict_layers": 0}
+    sizes = {
+        "hidden_size": 224,
+        "num_hidden_layers": 1,
+        "compress_ratios": (4,),
+        "num_nextn_predict_layers": 0,
+    }
     model = dsv4.Model(dataclasses.replace(dsv4.Config.preset("tiny"), **sizes), rngs=nnx.Rngs(0))
     tokens = np.tile(random_tokens(130), (3, 1))
     logits = np.asarray(model(tokens, np.int32(np.arange(130) < np.array([[3], [5], [130]]))))
