@@ -202,7 +202,7 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
             entries = jnp.where((iota(TILE, ROWS) < count - k * TILE) & (offsets >= 0), start + offsets, -1)
             slot = claim(step + k)
             s.entries[slot] = entries
-            gather.start(s.ring.at[slot], table, entries >> plan.mask_bits)
+            gather.start(s.ring.at[slot], table, entries >> plan.mask_bits, WIDTH)
             gather.arrive_when_landed(s.landed, slot)
             announce(slot)
             return following

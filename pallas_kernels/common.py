@@ -35,7 +35,7 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 
 def load(ref: Ref, layout: Any) -> Array:
-    """From a reference that is not tiled."""
+    """Without the demand that no two threads meet in a bank."""
     return plgpu.load(ref, layout=layout, optimized=False)
 
 

@@ -24,20 +24,24 @@ def init(landed: Ref) -> None:
     plgpu.commit_smem()
 
 
-def start(tile: Ref, table: Ref, rows: Int[Array, " 64"]) -> None:
-    """`tile[p, r] = table[rows[r], the p-th run of columns]`, and zeros where a row is negative."""
-    parts, _, columns = tile.shape
+def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], stride: int) -> None:
+    """`tile[p, r] = table[rows[r], the p-th run of columns]`, and zeros where a row is negative.
+
+    The tile may have 16, 32, 48 or 64 rows. Those of the table are `stride` values apart.
+    """
+    parts, count, columns = tile.shape
     if target.interpreting():
-        values = jnp.where(rows[:, None] >= 0, table[...][rows], 0)
-        tile[...] = values.reshape(64, parts, columns).swapaxes(0, 1)
+        values = jnp.where(rows[:count, None] >= 0, table[...][rows[:count]], 0)
+        tile[...] = values.reshape(count, parts, columns).swapaxes(0, 1)
         plgpu.commit_smem()
         return
-    lines, row_bytes = columns * tile.dtype.itemsize // 128, table.shape[1] * table.dtype.itemsize
+    lines, row_bytes = columns * tile.dtype.itemsize // 128, stride * tile.dtype.itemsize
     # A warp copies the 16 rows whose numbers it holds: 128 bytes of 4 rows with each instruction.
     # Byte b of row r lies at r/8 · lines · 1024 + b/128 · 1024 + r%8 · 128 + (b%128 xor r%8 · 16).
     text = f"""
         .reg .b32 t, chunk, row, at, to, number, size; .reg .b64 from; .reg .pred real;
         mov.u32 t, %tid.x; and.b32 chunk, t, 7; bfe.u32 row, t, 3, 2; bfe.u32 t, t, 5, 2;
+        {f"setp.ge.u32 real, t, {count // 16}; @real bra.uni END;" if count < 64 else ""}
         mad.lo.u32 to, t, {2048 * lines}, $0; mad.lo.u32 to, row, 128, to;
         xor.b32 at, row, chunk; mad.lo.u32 to, at, 16, to;"""
     for eighth in range(2):
@@ -48,9 +52,9 @@ def start(tile: Ref, table: Ref, rows: Int[Array, " 64"]) -> None:
                 mad.wide.u32 from, number, {row_bytes}, $1; mad.wide.u32 from, chunk, 16, from;
                 xor.b32 at, to, {(512 + 64) * half};"""
             for line in range(parts * lines):
-                offset = (line // lines * 8 + eighth) * lines * 1024 + line % lines * 1024
+                offset = (line // lines * count // 8 + eighth) * lines * 1024 + line % lines * 1024
                 text += f"\ncp.async.cg.shared.global [at+{offset}], [from+{128 * line}], 16, size;"
-    ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), ptx.Global(table), ptx.Registers(rows, ROWS))
+    ptx.asm(text + "\nEND:", ptx.Shared(tile, swizzled(tile.dtype)), ptx.Global(table), ptx.Registers(rows, ROWS))
 
 
 def arrive_when_landed(landed: Ref, barrier: Int[Array, ""]) -> None:
@@ -59,7 +63,7 @@ def arrive_when_landed(landed: Ref, barrier: Int[Array, ""]) -> None:
         ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]))
 
 
-def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""]) -> None:
+def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""], fence=True) -> None:
     """After this, wgmma may read what landed in the barrier's `phase`-th use, and what this thread has stored."""
     if target.interpreting():
         plgpu.commit_smem()
@@ -68,4 +72,4 @@ def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""]) -> None:
             .reg .pred done;
             AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;
             fence.proxy.async.shared::cta;"""
-        ptx.asm(text, ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)
+        ptx.asm(text if fence else text.rsplit("\n",1)[0], ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)

@@ -49,7 +49,7 @@ def asm(text: str, *operands: Any, returns: Any = None, pure: bool = False) -> A
         i32 = ir.IntegerType.get_signless(32)
         words = [word for operand, value in zip(wrapped, values, strict=True) for word in _words(operand, value)]
         counts = [_word_count(result) for result in results]
-        constraints = ["=r"] * sum(counts) + ["r" if word.type == i32 else "l" for word in words]
+        constraints = ["=&r"] * sum(counts) + ["r" if word.type == i32 else "l" for word in words]
         fields = ",".join(["i32"] * sum(counts))
         kind = "!llvm.void" if not fields else fields if fields == "i32" else f"!llvm.struct<({fields})>"
         out = llvm.inline_asm(

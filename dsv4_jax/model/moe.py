@@ -32,7 +32,7 @@ class Gate(nnx.Module):
         if self.hashed:
             experts = self.tid2eid[...][tokens]
         else:
-            experts = moe.best_experts(logits, self.bias[...], c.num_experts_per_tok)
+            experts = moe.best_experts(logits, self.bias[...], c.num_experts_per_tok, self.spec.backend)
         return Routing(experts, moe.routing_weights(logits, experts, c.routed_scaling_factor))
 
 
@@ -61,7 +61,8 @@ class RoutedExperts(_SwiGLU):
 
     def __call__(self, x: Hidden, routing: Routing) -> Float32[Array, "t hidden"]:
         experts = moe.Experts(self.w1.matrix, self.w3.matrix, self.w2.matrix)
-        return moe.golden(x, routing, experts, self.spec.config.swiglu_limit, self.spec.numerics.inputs)
+        limit, inputs = self.spec.config.swiglu_limit, self.spec.numerics.inputs
+        return moe.routed_experts(x, routing, experts, limit, inputs, self.spec.backend)
 
 
 class MoE(nnx.Module):

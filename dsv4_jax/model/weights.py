@@ -43,11 +43,11 @@ def _normal(key: Array, std: float, shape: tuple[int, ...], dtype: DTypeLike) ->
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _packed_normal(key: Array, std: float, shape: tuple[int, ...], format: Format) -> Packed:
+def packed_normal(key: Array, std: float, shape: tuple[int, ...], format: Format) -> Packed:
     """A stack is drawn one matrix at a time, so that it never exists unpacked."""
     if len(shape) == 2:
         return blocks.quantize(_normal(key, std, shape, jnp.float32), format)
-    return jax.lax.map(lambda key: _packed_normal(key, std, shape[1:], format), jax.random.split(key, shape[0]))
+    return jax.lax.map(lambda key: packed_normal(key, std, shape[1:], format), jax.random.split(key, shape[0]))
 
 
 def stored_scales(config: Config, scales: Array) -> Array:
@@ -89,7 +89,7 @@ class Linear(nnx.Module):
         gain: float = 1,
     ) -> None:
         self.spec, self.format = spec, format
-        packed = _packed_normal(rngs.params(), gain * shape[-1] ** -0.5, shape, format)
+        packed = packed_normal(rngs.params(), gain * shape[-1] ** -0.5, shape, format)
         if spec.numerics.packed:
             self.weight = Frozen(packed.codes)
             self.scale = Frozen(stored_scales(spec.config, packed.scales))

@@ -43,8 +43,9 @@ def run(
     kernel: Callable[..., Any],
     golden: Callable[..., Any],
     *args: Any,
+    **static: Any,
 ) -> Any:
-    """`kernel(*args)` with the gradient of `golden`, or `golden(*args)`."""
+    """`kernel(*args, **static)` with the gradient of `golden`, or else `golden` itself."""
     device = _checks.default_device()
     # A machine without a GPU can still compile for one, so there the refusal waits for lowering.
     deferred = backend == "pallas" and device.platform == "cpu"
@@ -52,7 +53,20 @@ def run(
     choice = choose(op, backend, obstacle, here)
     if _log.value is not None:
         _log.value.choices.append(choice)
-    return _with_gradient_of(golden, kernel, *args) if choice.backend == "pallas" else golden(*args)
+    if choice.backend == "xla":
+        return golden(*args, **static)
+    return _with_gradient_of(_Bound(golden, tuple(static.items())), _Bound(kernel, tuple(static.items())), *args)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    """A partial that compares by value, so that jit traces it once."""
+
+    function: Callable[..., Any]
+    static: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.static))
 
 
 def _needs_hopper(device: str) -> str:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import Format
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, exponents, fake_quantize
 from dsv4_jax.formats.rows import gather
-from dsv4_jax.ops import linear
+from dsv4_jax.ops import dispatch, linear
 from dsv4_jax.ops.linear import Weight
 
 
@@ -28,10 +28,21 @@ class Experts(NamedTuple):
     w2: Weight
 
 
-@functools.partial(jax.jit, static_argnames="k")
-def best_experts(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: int) -> Int[Array, "t k"]:
+def best_experts(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: int, backend: str) -> Int[Array, "t k"]:
     """The top k of score + bias, where score = sqrt(softplus(logit))."""
-    return lax.top_k(jnp.sqrt(jax.nn.softplus(lax.stop_gradient(logits))) + bias, k)[1]
+    scores = lax.stop_gradient(jnp.sqrt(jax.nn.softplus(logits)) + bias)
+    obstacle = f"the kernel takes up to 384 experts, not {len(bias)}" if len(bias) > 384 else None
+    return dispatch.run("routing", backend, obstacle, _top_k_kernel, _top_k, scores, k=k)
+
+
+def _top_k(scores: Float32[Array, "t e"], k: int) -> Int[Array, "t k"]:
+    return lax.top_k(scores, k)[1]
+
+
+def _top_k_kernel(scores: Float32[Array, "t e"], k: int) -> Int[Array, "t k"]:
+    from pallas_kernels import moe
+
+    return moe.top_k(scores, k)
 
 
 @jax.jit
@@ -89,3 +100,29 @@ def golden(
 
     outputs = lax.collapse(lax.map(tile, pair_at.reshape(tiles, size)), 0, 2)
     return gather(outputs, place.reshape(tokens, k)).sum(axis=1, dtype=jnp.float32)
+
+
+def obstacle(experts: Experts, inputs: Format | None) -> str | None:
+    _, inner, hidden = experts.w1.shape
+    if not isinstance(experts.w1, Packed) or inputs != FP8_ACTIVATIONS:
+        return "the kernel takes packed weights, and inputs rounded to FP8 in blocks of 128"
+    multiple = 1024 // experts.w1.format.bits
+    if inner % multiple or hidden % multiple:
+        return f"the kernel takes widths that are multiples of {multiple}, not {hidden} and {inner}"
+    return None
+
+
+def kernel(
+    x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
+) -> Float32[Array, "t d"]:
+    from pallas_kernels import moe, streamed
+
+    w1, w3, w2 = (streamed.Matrix(w.codes, exponents(w.scales)) for w in experts if isinstance(w, Packed))
+    return moe.routed_experts(fake_quantize(x, inputs), routing.experts, routing.weights, w1, w3, w2, limit)
+
+
+def routed_experts(
+    x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None, backend: str
+) -> Float32[Array, "t d"]:
+    why = obstacle(experts, inputs)
+    return dispatch.run("moe", backend, why, kernel, golden, x, routing, experts, limit=limit, inputs=inputs)

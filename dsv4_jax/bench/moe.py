@@ -1,0 +1,32 @@
+"""Workloads of the routed experts."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from dsv4_jax.bench.measure import BYTES, FP8_FLOPS, Workload
+from dsv4_jax.config import Config
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, MXFP4
+from dsv4_jax.model.weights import packed_normal
+from dsv4_jax.ops import moe
+
+_TOLERANCE = 4e-3  # Sums in another order move a few values to the neighbouring bfloat16 or FP8.
+
+
+def routed(tokens: int, skew: float = 0.0) -> Workload:
+    """From the router's logits to the combined output. With a skew, a few experts get most of the tokens."""
+    c, keys = Config.preset("flash"), jax.random.split(jax.random.key(0), 6)
+    count, hidden, inner, k = c.n_routed_experts, c.hidden_size, c.moe_intermediate_size, c.num_experts_per_tok
+    shapes = (count, inner, hidden), (count, inner, hidden), (count, hidden, inner)
+    experts = moe.Experts(*(packed_normal(keys[i], s[2] ** -0.5, s, MXFP4) for i, s in enumerate(shapes)))
+    x, bias = jax.random.normal(keys[3], (tokens, hidden), jnp.bfloat16), jnp.zeros(count)
+    logits = jax.random.normal(keys[4], (tokens, count)) + skew * jax.random.normal(keys[5], (count,))
+
+    def run(x: Array, logits: Array, bias: Array, experts: moe.Experts, backend: str) -> Array:
+        chosen = moe.best_experts(logits, bias, k, backend)
+        routing = moe.Routing(chosen, moe.routing_weights(logits, chosen, c.routed_scaling_factor))
+        return moe.routed_experts(x, routing, experts, c.swiglu_limit, FP8_ACTIVATIONS, backend).astype(x.dtype)
+
+    hit, weights = len(jnp.unique(moe.best_experts(logits, bias, k, "xla"))), 3 * hidden * inner
+    floor = max(2 * tokens * k * weights / FP8_FLOPS, hit * weights * 17 / 32 / BYTES)
+    return Workload(run, (x, logits, bias, experts), floor, _TOLERANCE)
