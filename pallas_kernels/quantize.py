@@ -2,7 +2,11 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels import ptx, target
+from pallas_kernels.common import MATRIX
 
 FP8_LARGEST, FP8_FLOOR = 448.0, 1e-4
 
@@ -18,4 +22,12 @@ def power(exponent: Int32[Array, "..."]) -> Float32[Array, "..."]:
 
 
 def to_bfloat16(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
-    return x.astype(jnp.bfloat16).astype(jnp.float32)
+    """Rounds a matrix in wgmma's layout. Casting there and back would convert the values one by one, slowly."""
+    if target.interpreting():
+        return lax.reduce_precision(x, 8, 7)
+    count = x.size // 128
+    text = ".reg .b32 pair;" + "".join(
+        f"\ncvt.rn.bf16x2.f32 pair, ${count + i + 1}, ${count + i}; shl.b32 ${i}, pair, 16; and.b32 ${i + 1}, pair, -65536;"
+        for i in range(0, count, 2)
+    )
+    return ptx.asm(text, ptx.Registers(x, MATRIX), returns=plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX), pure=True)

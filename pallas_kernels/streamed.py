@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,6 +25,7 @@ from pallas_kernels.common import (
     ROWS,
     Ref,
     accumulator,
+    arrive_if,
     by_column,
     by_row,
     ceil_div,
@@ -35,7 +37,7 @@ from pallas_kernels.common import (
 
 BLOCK = 128
 """Rows of a part of the weights, and bytes of each in a stage."""
-TUNE = {"fence": True, "w": 4, "mid": 160, "regs": (240, 24), "w2": 2, "x2": 4}
+TUNE = {"fence": True, "w": 4, "mid": 160, "regs": (240, 24), "xd": 64, "w2": 2, "x2": 4}
 
 
 class Matrix(NamedTuple):
@@ -81,7 +83,7 @@ class _Plan:
 
     @property
     def x_depth(self) -> int:
-        return self.depth if self.capacity <= 32 else 64
+        return self.depth if self.capacity <= 32 else TUNE["xd"]
 
     @property
     def x_steps(self) -> int:
@@ -229,9 +231,10 @@ def _load(plan: _Plan, s: _Scratch, x: Ref, weights: Sequence[Matrix], tiles: Ti
                 table = x.at[:, pl.ds(stage * plan.depth + j * plan.x_depth, plan.x_depth)]
                 for start, numbers in zip(starts, rows, strict=True):
                     into = s.x.at[slot, :, pl.ds(start, min(64, plan.capacity))]
-                    pl.when(size > start)(functools.partial(gather.start, into, table, numbers, x.shape[1]))
+                    pl.when(size > start + 1000*TUNE.get("nogather",0))(functools.partial(gather.start, into, table, numbers, x.shape[1]))
                 gather.arrive_when_landed(s.landed, slot)
-                plgpu.barrier_arrive(s.x_full.at[slot])
+                if target.interpreting():  # Stands in for the gather's barrier.
+                    plgpu.barrier_arrive(s.x_full.at[slot])
 
     plan.each_item(tiles, load_item)
     steps = plan.own_items(tiles) * plan.stages
@@ -305,27 +308,29 @@ def _multiply(plan: _Plan, s: _Scratch, before: Array, split: Array, block_expon
         first_scale = ((split * plan.stages + k) & 1) * 8
         plgpu.barrier_wait(s.w_full.at[slot])
 
-        @pl.loop(0, plan.x_steps)
-        def _(j: Array) -> None:
+        for j in range(plan.x_steps):
             step = (before + k) * plan.x_steps + j
             x_slot = lax.rem(step, plan.x_slots)
-            plgpu.barrier_wait(s.x_full.at[x_slot])
-            gather.wait(s.landed, x_slot, lax.div(step, plan.x_slots), TUNE["fence"])
-            for run in range(plan.x_depth // 64):
-                for part, acc in enumerate(accs):
-                    scales = s.exponents.at[slot, part, own] if plan.bits == 4 else exponents[part]
-                    column = j * (plan.x_depth // 64) + run
-                    left = widen.from_tile(s.codes.at[slot, part, own], scales, column, first_scale, plan.bits)
-                    plgpu.wgmma(acc, left, s.x.at[x_slot, 0, :n, pl.ds(run * 64, 64)].transpose((1, 0)))
-                    plgpu.wgmma_wait(1 if n <= TUNE["mid"] else 0)  # The longest tiles have no registers to widen ahead into.
-            plgpu.wgmma_wait(0)
-            plgpu.barrier_arrive(s.x_free.at[x_slot])
-
+            for run, part in np.ndindex(plan.x_depth // 64, 2):
+                scales = s.exponents.at[slot, part, own] if plan.bits == 4 else exponents[part]
+                column = jnp.int32(j * (plan.x_depth // 64) + run)
+                if not TUNE.get("nowiden") or (j, run) == (0, 0):
+                  left = widen.from_tile(s.codes.at[slot, part, own], scales, column, first_scale, plan.bits)
+                if run == part == 0:
+                    if target.interpreting():
+                        plgpu.barrier_wait(s.x_full.at[x_slot])
+                    gather.wait(s.landed, x_slot, lax.div(step, plan.x_slots), TUNE["fence"])
+                plgpu.wgmma(accs[part], left, s.x.at[x_slot, 0, :n, pl.ds(run * 64, 64)].transpose((1, 0)))
+                plgpu.wgmma_wait(1 if n <= TUNE["mid"] else 0)  # One runs while the next operand is widened.
+                if run == part == 0:
+                    arrive_if((k > 0) | (j > 0), s.x_free.at[lax.rem(step + plan.x_slots - 1, plan.x_slots)])
         plgpu.barrier_arrive(s.w_free.at[slot])
         return following
 
     lax.fori_loop(0, plan.stages, stage, block_exponents(jnp.int32(0)))
-    return [acc[...] * widen.UNIT for acc in accs]
+    results = [acc[...] * widen.UNIT for acc in accs]
+    plgpu.barrier_arrive(s.x_free.at[lax.rem((before + plan.stages) * plan.x_steps - 1, plan.x_slots)])
+    return results
 
 
 def _round_out(plan: _Plan, s: _Scratch, out: Ref, column: Array, chunk: Array) -> None:

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32, Shaped
 
 from pallas_kernels import ptx, target
-from pallas_kernels.common import MATRIX, Ref, swizzled
+from pallas_kernels.common import MATRIX, ROWS, Ref, swizzled
 from pallas_kernels.quantize import power
 
 UNIT = 2.0**32
@@ -61,7 +61,7 @@ def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array,
         codes = lax.dynamic_slice_in_dim(tile[...], column * 8 * bits, 8 * bits, 1)
         if bits == 8:
             return _plain(codes.astype(jnp.float32), scales, bits)
-        return plain_fp4(codes, lax.dynamic_slice_in_dim(scales[...], first_scale + 2 * column, 2, 1))
+        return _plain_fp4(codes, lax.dynamic_slice_in_dim(scales[...], first_scale + 2 * column, 2, 1))
     text = f"""
         {_TEMPORARIES} .reg .b32 lane, warp, at, row, w<4>, s0, s1;
         mov.u32 lane, %tid.x; bfe.u32 warp, lane, 5, 2; and.b32 row, lane, 15; mad.lo.u32 row, warp, 16, row;
@@ -84,8 +84,25 @@ def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array,
     return ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), column, *operands, returns=_matrix(64))
 
 
-def plain_fp4(codes: Shaped[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
-    """The interpreter's twin."""
+WORDS = plgpu.ShapeDtypeStruct((64, 16), jnp.int32, word_layout(8)), plgpu.ShapeDtypeStruct((64,), jnp.int32, ROWS)
+"""64 rows of 128 FP4 codes, of which each of four threads holds one block, and the word of each row's exponents."""
+
+
+def from_words(codes: Array, exponents: Array) -> BFloat16[Array, "64 128"]:
+    """The i-th run of 32 columns is made of the i-th word of each block."""
+    if target.interpreting():
+        values = _plain_fp4(codes, exponents).reshape(64, 4, 4, 4, 2)
+        return values.transpose(0, 3, 2, 1, 4).reshape(64, 128)
+    text = f"{_TEMPORARIES} .reg .b32 at; mov.u32 at, %tid.x; and.b32 at, at, 3; shl.b32 at, at, 3;"
+    for half in range(2):
+        text += f"bfe.u32 t, ${40 + half}, at, 8; {_factor('t', 4)}"
+        for i in range(4):
+            text += _fp4(f"${32 + 4 * half + i}", [8 * i + 2 * j + half for j in range(4)])
+    operands = (ptx.Registers(x, kind.layout) for x, kind in zip((codes, exponents), WORDS, strict=True))
+    return ptx.asm(text, *operands, returns=_matrix(128))
+
+
+def _plain_fp4(codes: Shaped[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
     nibbles = lax.collapse(jnp.stack([codes & 15, codes >> 4 & 15], axis=2).astype(jnp.int32), 1)
     size = nibbles & 7
     values = jnp.where(size < 2, size / 2, power(126 + size // 2) * (1 + size % 2 / 2)) * (1 - nibbles // 8 * 2)

@@ -87,6 +87,10 @@ def take(rows: Rows, index: Int[Array, "..."]) -> Float[Array, "... d"]:
     return gather(rows, index)
 
 
+def whole(rows: Rows) -> Float[Array, "n d"]:
+    return take(rows, jnp.arange(len(rows))) if isinstance(rows, Paged) else rows
+
+
 def take_either(new: Float[Array, "t d"], carried: Store | None, index: Int[Array, "..."]) -> Float[Array, "... d"]:
     """Rows of `new` followed by `carried`, without joining the two."""
     rows = gather(new, index)

@@ -40,5 +40,6 @@ class Indexer(nnx.Module):
         self, x: Hidden, qr: Latent, batch: Batch, state: CompressorState | None
     ) -> tuple[Int[Array, "t k"], CompressorState | None]:
         keys, state = self.compressor.extend(x, batch, state)
-        inputs = jax.lax.stop_gradient((*self.queries(x, qr, batch), keys))
-        return indexer.golden(*inputs, min(self.spec.config.index_topk, keys.width)), state
+        q, weights, keys = jax.lax.stop_gradient((*self.queries(x, qr, batch), keys))
+        k = min(self.spec.config.index_topk, keys.width)
+        return indexer.select(q, weights, keys, k, self.spec.numerics.index, self.spec.backend), state

@@ -29,17 +29,22 @@ def norm(x: Float[Array, "... d"], weight: Float[Array, " d"], eps: float) -> Fl
     return (rms(x, eps) * weight).astype(x.dtype)
 
 
-def map_tokens(function: Callable[..., Any], values_per_token: int, *args: Any) -> Any:
-    """Maps over the first axis in chunks, so that memory grows with T and not with T², backward too."""
+def map_chunks(function: Callable[..., Any], most: int, *args: Any) -> Any:
+    """Runs `function` on at most `most` tokens at a time, backward too. The last chunk is filled up with zeros."""
     tokens = len(jax.tree.leaves(args)[0])
-    chunks = -(-tokens // max(1, _CHUNK_VALUES // values_per_token))
+    chunks = -(-tokens // most)
     if chunks == 1:
-        return jax.vmap(function)(*args)
+        return function(*args)
     size = -(-tokens // chunks)
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, chunks * size - tokens)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(chunks, size, *x.shape[1:])
 
-    out = lax.map(jax.checkpoint(lambda chunk: jax.vmap(function)(*chunk)), jax.tree.map(split, args))
+    out = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), jax.tree.map(split, args))
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:tokens], out)
+
+
+def map_tokens(function: Callable[..., Any], values_per_token: int, *args: Any) -> Any:
+    """`vmap` in chunks, so that memory grows with T and not with T²."""
+    return map_chunks(jax.vmap(function), max(1, _CHUNK_VALUES // values_per_token), *args)

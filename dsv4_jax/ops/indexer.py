@@ -1,16 +1,21 @@
 """Scores the compressed rows that a token sees, and picks the best."""
 
 import functools
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsv4_jax.formats.blocks import as_stored
-from dsv4_jax.formats.rows import take
-from dsv4_jax.ops.common import einsum, map_tokens
+from dsv4_jax.formats.blocks import MXFP4, Format, as_stored, powers
+from dsv4_jax.formats.rows import Paged, take, whole
+from dsv4_jax.ops import dispatch
+from dsv4_jax.ops.common import einsum, map_chunks, map_tokens
 from dsv4_jax.ops.keys import Keys, row_numbers
+
+_SCORE_BYTES = 1 << 29
+"""The most that the kernels' scores take at a time."""
 
 Queries = Float[Array, "t heads d"]
 Weights = Float[Array, "t heads"]
@@ -22,7 +27,7 @@ def _token_scores(keys: Keys, q: Array, weights: Array, start: Array, count: Arr
         return (logits * weights.astype(jnp.float32)).sum(axis=1).astype(q.dtype)
 
     if len(keys.rows) == keys.width:  # Tokens share one table, which saves gathering it for each.
-        scores = jnp.roll(against(take(keys.rows, jnp.arange(keys.width))), -start)
+        scores = jnp.roll(against(whole(keys.rows)), -start)
     else:
         scores = against(take(keys.rows, row_numbers(start, count, None, keys.width)))
     return jnp.where(jnp.arange(keys.width) < count, scores, -jnp.inf)
@@ -52,3 +57,49 @@ def golden(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"
         return top_k(_token_scores(keys, *token), k)
 
     return map_tokens(select, keys.width * q.shape[2], q, weights, keys.start, keys.count)
+
+
+def obstacle(q: Queries, k: int, format: Format | None) -> str | None:
+    _, heads, width = q.shape
+    if format != MXFP4 or q.dtype != jnp.bfloat16:
+        return "the kernel takes bfloat16 queries and keys that are rounded to MXFP4"
+    if heads > 64 or width != 128 or k > 4096:
+        return f"the kernel takes up to 64 heads of width 128 and 4096 picks, not {heads} of width {width} and {k}"
+    return None
+
+
+def reads_pages(keys: Keys) -> bool:
+    """With up to 8 tokens a request, each token reads the packed pages. More share a widened copy of them."""
+    return isinstance(keys.rows, Paged) and len(keys.start) * keys.width <= 8 * len(keys.rows)
+
+
+def _as_fp8(x: Float[Array, "... d"]) -> tuple[Array, Array]:
+    """MXFP4 rows as E4M3 and one scale a row: exact for blocks whose scale is within 2^13 of the row's largest."""
+    x = x.astype(jnp.float32)
+    exponent = jnp.maximum(lax.bitcast_convert_type(jnp.abs(x).max(axis=-1), jnp.uint32) >> 23, 9) - 8
+    down, up = (powers(e.astype(jnp.uint8)) for e in (254 - exponent, exponent))
+    return (x * down[..., None]).astype(jnp.float8_e4m3fn), up
+
+
+def kernel(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"]:
+    from pallas_kernels import indexer, top_k
+
+    rows, width, spare = keys.rows, top_k.padded_width(keys.width), indexer.HEADS - q.shape[1]
+    q, weights = jnp.pad(q, ((0, 0), (0, spare), (0, 0))), jnp.pad(weights.astype(jnp.float32), ((0, 0), (0, spare)))
+    if isinstance(rows, Paged) and reads_pages(keys):
+        assert rows.page == indexer.PAGE
+        score, tables = indexer.paged_scores, (rows.store.codes, rows.store.scales, rows.table)
+    else:
+        q, scales = _as_fp8(q)
+        score, tables, weights = indexer.shared_scores, _as_fp8(whole(rows)), weights * scales
+
+    def select(q: Array, weights: Array, start: Array, count: Array) -> Array:
+        return top_k.top_k(cast(Any, score)(q, weights, *tables, start, count, width), count, k)
+
+    ranges = keys.start.astype(jnp.int32), keys.count.astype(jnp.int32)
+    return map_chunks(select, max(1, _SCORE_BYTES // (2 * width)), q, weights, *ranges)
+
+
+def select(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | None, backend: str) -> Int[Array, "t k"]:
+    """The k best keys of each token. `q` and the keys are rounded to `format` already."""
+    return dispatch.run("indexer", backend, obstacle(q, k, format), kernel, golden, q, weights, keys, k=k)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, exponents, fake_quantize
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, fake_quantize
 from dsv4_jax.formats.rows import gather
 from dsv4_jax.ops import dispatch, linear
 from dsv4_jax.ops.linear import Weight
@@ -58,7 +58,7 @@ def routing_weights(logits: Float32[Array, "t e"], experts: Int[Array, "t k"], t
 
 def swiglu(gate: Float[Array, "..."], up: Float[Array, "..."], limit: float) -> Float32[Array, "..."]:
     """silu(min(gate, limit)) · clip(up, ±limit). The gate has no lower clamp."""
-    gate, up, limit = gate.astype(jnp.float32), up.astype(jnp.float32), limit or jnp.inf
+    gate, up, limit = as_stored(gate), as_stored(up), limit or jnp.inf
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
@@ -99,7 +99,7 @@ def golden(
         return lax.cond(pair[0] >= 0, run, lambda _: jnp.zeros((size, x.shape[1]), x.dtype), pair)
 
     outputs = lax.collapse(lax.map(tile, pair_at.reshape(tiles, size)), 0, 2)
-    return gather(outputs, place.reshape(tokens, k)).sum(axis=1, dtype=jnp.float32)
+    return as_stored(gather(outputs, place.reshape(tokens, k))).sum(axis=1)
 
 
 def obstacle(experts: Experts, inputs: Format | None) -> str | None:

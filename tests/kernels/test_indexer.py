@@ -1,0 +1,101 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv4_jax.formats.blocks import MXFP4, fake_quantize
+from dsv4_jax.formats.rows import Paged, Store
+from dsv4_jax.ops import indexer
+from dsv4_jax.ops.keys import Keys
+from pallas_kernels import top_k
+from tests.kernels.harness import assert_compiles_cleanly, interpreted
+
+K = 40
+on_kernel = functools.partial(indexer.select, k=K, format=MXFP4, backend="pallas")
+
+
+def case(tokens, heads, width, requests):
+    """Small integers, so that every sum is exact and many scores tie. With no requests, plain packed sequences."""
+    rng = np.random.default_rng(tokens)
+
+    def rows(*shape):
+        scales = np.repeat(rng.choice([1, 2], (*shape, 4)), 32, axis=-1)
+        return fake_quantize(jnp.asarray(rng.integers(-2, 3, (*shape, 128)) * scales, jnp.bfloat16), MXFP4)
+
+    count = np.minimum(rng.integers(0, 2 * width, tokens), width)
+    count[1:3] = [0, K - 3][: tokens - 1]
+    if requests:
+        table = jnp.asarray(rng.permutation(requests * width // 32))
+        keys, start = Paged(Store.of(rows(requests * width), MXFP4), table, 32), rng.integers(0, requests, tokens) * width
+    else:
+        keys, start = rows(2 * width + 3).at[jnp.array([0, -1])].set(jnp.nan), rng.integers(1, width, tokens)
+    weights = jnp.asarray(rng.integers(-2, 3, (tokens, heads)), jnp.bfloat16)
+    return rows(tokens, heads), weights, Keys(keys, jnp.asarray(np.sort(start)), jnp.asarray(count), width)
+
+
+@pytest.mark.parametrize("sizes", [(5, 64, 500, 0), (3, 16, 320, 2)])
+def test_interpreted(sizes):
+    args = case(*sizes)
+    with interpreted():
+        got = jax.jit(on_kernel)(*args)
+    np.testing.assert_array_equal(got, indexer.golden(*args, K))
+
+
+def check_top_k(tokens, width, k):
+    rng = np.random.default_rng(width)
+    scores = rng.standard_normal((tokens, width)).astype(jnp.bfloat16)
+    scores[0], scores[1] = rng.choice([0.0, -0.0], width), -abs(scores[1])
+    count = np.minimum(rng.integers(0, 2 * width, tokens), width).astype(np.int32)
+    count[:3] = width, width - 1, k - 1
+    visible = np.arange(width) < count[:, None]
+    got = jax.jit(top_k.top_k, static_argnums=2)(np.where(visible, scores, np.nan).astype(jnp.bfloat16), count, k)
+    for row, own, picks in zip(scores.astype(np.float32), count, np.asarray(got), strict=True):
+        want = np.sort(np.argsort(-row[:own], kind="stable")[:k])
+        np.testing.assert_array_equal(picks, np.pad(want, (0, k - len(want)), constant_values=-1))
+
+
+def test_top_k_interpreted():
+    with interpreted():
+        check_top_k(3, 17000, 100)
+
+
+@pytest.mark.ptxas
+@pytest.mark.parametrize("sizes", [(100, 64, 16384, 0), (4, 64, 32768, 2)])
+def test_compiles(capfd, sizes):
+    assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))
+
+
+@pytest.mark.ptxas
+def test_scratch_stays_under_a_gigabyte(capfd):
+    def shape(*sizes, dtype=jnp.bfloat16):
+        return jax.ShapeDtypeStruct(sizes, dtype)
+
+    keys = Keys(shape(262144, 128), shape(8192, dtype=jnp.int32), shape(8192, dtype=jnp.int32), 262144)
+    select = functools.partial(on_kernel, k=512)
+    compiled = assert_compiles_cleanly(capfd, select, shape(8192, 64, 128), shape(8192, 64), keys)
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(1, 64, 64, 1), (333, 64, 20001, 0), (6, 64, 40000, 6), (201, 16, 4128, 3)])
+def test_on_gpu(sizes):
+    args = case(*sizes)
+    for _ in range(2):
+        np.testing.assert_array_equal(jax.jit(on_kernel)(*args), indexer.golden(*args, K))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(7, 600, 512), (50, 16384, 1024), (5, 300001, 1024)])
+def test_top_k_on_gpu(sizes):
+    check_top_k(*sizes)
+
+
+@pytest.mark.gpu
+def test_pages_past_two_gigabytes():
+    q, weights, keys = case(3, 64, 320, 2)
+    ahead = 2**20 + 2**18
+    store = jax.tree.map(lambda x: jnp.pad(x, ((32 * ahead, 0), (0, 0))), keys.rows.store)
+    far = Keys(Paged(store, keys.rows.table + ahead, 32), keys.start, keys.count, keys.width)
+    np.testing.assert_array_equal(jax.jit(on_kernel)(q, weights, far), indexer.golden(q, weights, keys, K))
