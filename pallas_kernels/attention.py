@@ -8,6 +8,8 @@ warpgroup:
     loader ── full ──> scorer (QKᵀ, online softmax) ── scored ──> two mixers (PV, 256 columns each) ── free ──> loader
 
 The scorer moves the queries out of their slot, which then carries the previous item's output back to memory.
+
+When items are too few to occupy the chip, each is split over its tiles, and the parts are merged afterwards.
 """
 
 import dataclasses
@@ -23,7 +25,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int
 
-from pallas_kernels import gather, target
+from pallas_kernels import gather, packed_rows, target
 from pallas_kernels.common import (
     COLUMNS,
     MATRIX,
@@ -40,10 +42,13 @@ from pallas_kernels.common import (
     operand,
     pad_to,
 )
+from pallas_kernels.packed_rows import PackedRows
 
 WIDTH, HALF, TILE, SLOTS = 512, 256, 64, 3
 TAIL = 128
 """The queries' last columns stay in shared memory: the scorer's registers hold the rest."""
+TUNE = {"prefetch": True}
+_MOST_SPLITS = 32
 LOG2E = math.log2(math.e)
 
 
@@ -51,8 +56,9 @@ LOG2E = math.log2(math.e)
 class Source:
     """Token t sees `count[t]` rows from `start[t]` on: the first ones, or those that `picks[t]` numbers."""
 
-    rows: Any
-    start: Int[Array, " t"]
+    rows: BFloat16[Array, "n 512"] | PackedRows
+    start: Int[Array, " t"] | None
+    """None is 0."""
     count: Int[Array, " t"]
     width: int
     picks: Int[Array, "t width"] | None
@@ -82,6 +88,8 @@ class _Plan(NamedTuple):
     blocks: int
     tokens_per_item: int
     items_per_token: int
+    """Before they are split."""
+    splits: int
 
     @property
     def mask_bits(self) -> int:
@@ -94,17 +102,27 @@ class _Plan(NamedTuple):
     def item(self, i: Array) -> Array:
         return lax.axis_index("block") + i * self.blocks
 
+    def queries(self, i: Array) -> Array:
+        return lax.div(self.item(i), self.splits)
+
     def list_of(self, i: Array) -> Array:
-        return lax.div(self.item(i), self.items_per_token)
+        return lax.div(self.queries(i), self.items_per_token)
+
+    def tiles(self, i: Array, counts: Sequence[Array]) -> list[tuple[Any, Array]]:
+        """From which tile of each source the item goes, and to which."""
+        tiles = [ceil_div(count, TILE) for count in counts]
+        if self.splits == 1:
+            return [(0, n) for n in tiles]
+        share = ceil_div(functools.reduce(jnp.add, tiles), self.splits)
+        first, ranges = lax.rem(self.item(i), self.splits) * share, []
+        for n in tiles:
+            ranges.append(tuple(jnp.minimum(jnp.maximum(end, 0), n) for end in (first, first + share)))
+            first -= n
+        return ranges
 
 
 def tokens_per_item(heads: int) -> int:
     return max(1, TILE // max(8, pl.next_power_of_2(heads)))
-
-
-def most_rows(heads: int) -> int:
-    """The rows that a source may have."""
-    return 2**31 >> _Plan(0, 0, tokens_per_item(heads), 1).mask_bits
 
 
 def sparse_attention(
@@ -116,20 +134,23 @@ def sparse_attention(
     q = pad_to(pad_to(q, 1, TILE // together), 0, together)
     sink = jnp.tile(pad_to(sink, 0, TILE // together), together).reshape(-1, TILE)
     items = q.size // (TILE * WIDTH)
-    plan = _Plan(items, min(items, target.multiprocessors()), together, len(sink))
+    most_tiles = sum(pl.cdiv(source.width, TILE) for source in sources)
+    splits = max(1, min(target.multiprocessors() // items, most_tiles, _MOST_SPLITS))
+    plan = _Plan(items * splits, min(items * splits, target.multiprocessors()), together, len(sink), splits)
 
     lists = []
     for source in sources:
         source = source if together == 1 else _merge(source, together)
         rows, start, count, picks = source.rows, source.start, source.count, source.picks
         picks = None if picks is None else pad_to(picks.astype(jnp.int32), 1, TILE).reshape(len(picks), -1, TILE)
-        lists.append((rows, start.astype(jnp.int32), count.astype(jnp.int32), picks))
+        lists.append((rows, None if start is None else start.astype(jnp.int32), count.astype(jnp.int32), picks))
 
     def body(q: Ref, lists: Any, sink: Ref, out: Ref, totals: Ref, *scratch: Ref) -> None:
         s, role = _Scratch(*scratch), lax.axis_index("wg")
 
         def tiles(i: Array) -> Array:
-            return functools.reduce(jnp.add, (ceil_div(count[plan.list_of(i)], TILE) for _, _, count, _ in lists))
+            ranges = plan.tiles(i, [count[plan.list_of(i)] for _, _, count, _ in lists])
+            return functools.reduce(jnp.add, (last - first for first, last in ranges))
 
         pl.when(role < 2)(lambda: _mix(plan, s, tiles, out))
         pl.when(role == 2)(lambda: _score(plan, s, tiles, sink, totals))
@@ -147,18 +168,23 @@ def sparse_attention(
         weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=2),
     )
     outputs = (
-        jax.ShapeDtypeStruct((items, TILE, WIDTH), q.dtype),
-        jax.ShapeDtypeStruct((items, TILE), jnp.float32),
+        jax.ShapeDtypeStruct((plan.items, TILE, WIDTH), q.dtype),
+        jax.ShapeDtypeStruct((plan.items, TILE), jnp.float32),
     )
     out, totals = launch(body, outputs, scratch, plan.blocks, 4, "sparse_attention")(
         q.reshape(items, TILE, WIDTH), lists, sink
     )
+    if splits > 1:
+        out, parts = out.reshape(items, splits, TILE, WIDTH), totals.reshape(items, splits, TILE)
+        totals = jax.nn.logsumexp(parts, axis=1)
+        out = (out * jnp.exp(parts - totals[:, None])[..., None]).sum(axis=1).astype(q.dtype)
     return out.reshape(q.shape)[:tokens, :heads], totals.reshape(q.shape[:2])[:tokens, :heads]
 
 
 def _merge(source: Source, together: int) -> Source:
     """One list of entries for each run of `together` tokens. Rows that their spans share come once."""
-    start, count = (pad_to(x, 0, together).reshape(-1, together) for x in (source.start, source.count))
+    start = jnp.zeros_like(source.count) if source.start is None else source.start
+    start, count = (pad_to(x, 0, together).reshape(-1, together) for x in (start, source.count))
     first, fresh = start, count
     if source.picks is None:
         first, end = lax.sort((start, start + count), num_keys=1)
@@ -177,7 +203,7 @@ def _merge(source: Source, together: int) -> Source:
         row = jnp.take_along_axis(start, token, 1) + offset
         seen = token[..., None] == jnp.arange(together)
     entries = jnp.where(offset >= 0, row << together | (~seen << jnp.arange(together)).sum(axis=2), -1)
-    return Source(source.rows, jnp.zeros(len(start), jnp.int32), stops[:, -1], entries.shape[1], entries)
+    return Source(source.rows, None, stops[:, -1], entries.shape[1], entries)
 
 
 def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
@@ -193,40 +219,40 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
         for _ in range(2):  # The queries' two copies arrive once each.
             plgpu.barrier_arrive(s.full.at[slot])
 
-    def load_rows(step: Array, table: Ref, start: Array, count: Array, picks: Ref | None, first: Array) -> Array:
+    def offsets_of(picks: Ref | None, k: Array) -> Array:
+        if picks is None:
+            return iota(TILE, ROWS) + k * TILE
+        return load(picks.at[jnp.minimum(k, picks.shape[0] - 1)], ROWS)
+
+    def load_rows(step: Array, table: Ref, start: Any, count: Array, picks: Ref | None, span: Any, first: Array) -> Array:
         def tile(k: Array, offsets: Array) -> Array:
-            # The next tile's picks are on their way while this one waits for its slot.
-            following = (
-                offsets + TILE if picks is None else load(picks.at[jnp.minimum(k + 1, picks.shape[0] - 1)], ROWS)
-            )
+            following = offsets_of(picks, k + 1)  # On its way while this tile waits for its slot.
             entries = jnp.where((iota(TILE, ROWS) < count - k * TILE) & (offsets >= 0), start + offsets, -1)
-            slot = claim(step + k)
+            slot = claim(step + k - span[0])
             s.entries[slot] = entries
-            gather.start(s.ring.at[slot], table, entries >> plan.mask_bits, WIDTH)
+            if isinstance(table, PackedRows):
+                packed_rows.start(s.ring.at[slot], table, entries >> plan.mask_bits)
+                if TUNE["prefetch"]:
+                    packed_rows.prefetch(table, following >> plan.mask_bits)
+                packed_rows.finish(s.ring.at[slot])
+            else:
+                gather.start(s.ring.at[slot], table, entries >> plan.mask_bits, WIDTH)
             gather.arrive_when_landed(s.landed, slot)
             announce(slot)
             return following
 
-        tiles = ceil_div(count, TILE)
-        lax.fori_loop(0, tiles, tile, first)
-        return step + tiles
+        lax.fori_loop(span[0], span[1], tile, first)
+        return step + span[1] - span[0]
 
     def load_item(i: Array, step: Array) -> Array:
         at, own = plan.list_of(i), []
-        for table, start, count, picks in lists:
-            picks = None if picks is None else picks.at[at]
-            own.append(
-                (
-                    table,
-                    start[at],
-                    count[at],
-                    picks,
-                    iota(TILE, ROWS) if picks is None else load(picks.at[0], ROWS),
-                )
-            )
+        counts = [count[at] for _, _, count, _ in lists]
+        for (table, start, _, picks), count, span in zip(lists, counts, plan.tiles(i, counts), strict=True):
+            start, picks = 0 if start is None else start[at], None if picks is None else picks.at[at]
+            own.append((table, start, count, picks, span, offsets_of(picks, span[0])))
         slot = claim(step)
         for half in range(2):
-            columns = q.at[plan.item(i), :, pl.ds(half * HALF, HALF)]
+            columns = q.at[plan.queries(i), :, pl.ds(half * HALF, HALF)]
             plgpu.copy_gmem_to_smem(columns, s.ring.at[slot, half], s.full.at[slot])
         gather.arrive_when_landed(s.landed, slot)
         return functools.reduce(lambda step, source: load_rows(step, *source), own, step + 1)
@@ -261,7 +287,8 @@ def _score(plan: _Plan, s: _Scratch, tiles: Any, sink: Ref, totals: Ref) -> None
         step, total = carry
         count = tiles(i)
         # The sink is a first logit with no value. Logits are kept in units of log 2.
-        peak = jnp.maximum(load(sink.at[lax.rem(plan.item(i), plan.items_per_token)], ROWS) * LOG2E, -1e30)
+        peak = load(sink.at[lax.rem(plan.queries(i), plan.items_per_token)], ROWS) * LOG2E
+        peak = jnp.maximum(peak + jnp.where(lax.rem(plan.item(i), plan.splits) == 0, 0, -jnp.inf), -1e30)
         slot = open_slot(step, total)
         # In runs of 64 columns, which share their addresses.
         q = [plgpu.load(s.ring.at[slot, c // HALF, :, pl.ds(c % HALF, 64)], layout=MATRIX) for c in range(0, WIDTH, 64)]

@@ -30,6 +30,16 @@ def accumulator(columns: int) -> Any:
     return plgpu.WGMMAAccumulatorRef((64, columns), jnp.float32)
 
 
+def product(left: Ref | Array, right: Ref) -> Array:
+    """left · rightᵀ, once it is done."""
+
+    def multiply(acc: Ref) -> Array:
+        plgpu.wgmma(acc, left, right.transpose((1, 0)))
+        return acc[...]
+
+    return pl.run_scoped(multiply, accumulator(right.shape[0]))
+
+
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=swizzled(dtype))
 
@@ -70,14 +80,14 @@ def arrive_if(condition: Array, barrier: Ref) -> None:
 
 
 def launch(
-    body: Callable[..., None], out: Any, scratch: Sequence[Any], blocks: int, warpgroups: int, name: str
+    body: Callable[..., None], out: Any, scratch: Sequence[Any], blocks: int, warpgroups: int, name: str, paired: bool = False
 ) -> Callable[..., Any]:
-    """A kernel over the axes "block" and "wg", which does all its own synchronisation."""
+    """A kernel over the axes "block" and "wg", and "pair" for a cluster of two. It does all its own synchronisation."""
     params = plgpu.CompilerParams(
         approx_math=True,
         unsafe_no_auto_barriers=True,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
-        reduction_scratch_bytes=0,
+        reduction_scratch_bytes=2048 if warpgroups == 1 else 0,
     )
     return plgpu.kernel(
         body,
@@ -86,7 +96,9 @@ def launch(
         compiler_params=params,
         grid=(blocks,),
         grid_names=("block",),
-        num_threads=warpgroups,
-        thread_name="wg",
+        cluster=(2,) * paired,
+        cluster_names=("pair",) * paired,
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name="wg" if warpgroups > 1 else None,
         kernel_name=name,
     )

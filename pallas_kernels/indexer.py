@@ -18,13 +18,13 @@ from pallas_kernels.common import (
     COLUMNS,
     ROWS,
     Ref,
-    accumulator,
     by_column,
     ceil_div,
     launch,
     load,
     operand,
     pad_to,
+    product,
 )
 
 HEADS, WIDTH, PAGE = 64, 128, 32
@@ -82,7 +82,7 @@ def shared_scores(
                 @pl.loop(0, _STAGE // 64)
                 def _(half: Array) -> None:
                     rows = pl.ds(half * 64, 64)
-                    logits, scale = _logits(ring.at[slot, rows], own_q.at[wg]), load(ring_scales.at[slot, rows], ROWS)
+                    logits, scale = product(ring.at[slot, rows], own_q.at[wg]), load(ring_scales.at[slot, rows], ROWS)
                     for j, (token, weight, start, count) in enumerate(own):
                         scores = _weigh(logits[:, j * HEADS : (j + 1) * HEADS], weight) * scale
                         _store(out.at[token], scores, (begin + i) * _STAGE + half * 64 - start, count)
@@ -143,7 +143,7 @@ def paged_scores(
                 fetched = [_fetch(codes, exponents, *pages[2 * j : 2 * j + 2]) for j in range(tiles)]
                 following = pages_of(i + 1)
                 for j, words in enumerate(fetched):
-                    scores = _weigh(_logits(widen.from_words(*words), own_q), weight)
+                    scores = _weigh(product(widen.from_words(*words), own_q), weight)
                     _store(out.at[token], scores, begin + (i * tiles + j) * 64, visible)
                 return following
 
@@ -152,14 +152,6 @@ def paged_scores(
     scratch = [operand((HEADS, WIDTH), q.dtype), plgpu.Barrier()]
     kernel = launch(body, jax.ShapeDtypeStruct((len(q), width), q.dtype), scratch, len(q) * segments, 1, "indexer_paged")
     return kernel(q, weights, (codes, exponents, table), start, count)
-
-
-def _logits(keys: Ref | Array, q: Ref) -> Array:
-    def multiply(acc: Ref) -> Array:
-        plgpu.wgmma(acc, keys, q.transpose((1, 0)))
-        return acc[...]
-
-    return pl.run_scoped(multiply, accumulator(q.shape[0]))
 
 
 def _weigh(logits: Float32[Array, "64 heads"], weight: Float32[Array, " heads"]) -> Float32[Array, " 64"]:

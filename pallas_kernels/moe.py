@@ -15,7 +15,6 @@ from pallas_kernels.common import MATRIX, Ref, by_row, launch, load, pad_to
 from pallas_kernels.streamed import Matrix, Tiles
 
 TUNE = streamed.TUNE
-TUNE["sizes"] = (32, 64, 96, 112, 128)
 
 
 def top_k(scores: Float32[Array, "t experts"], k: int) -> Int32[Array, "t k"]:

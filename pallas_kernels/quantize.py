@@ -22,12 +22,27 @@ def power(exponent: Int32[Array, "..."]) -> Float32[Array, "..."]:
 
 
 def to_bfloat16(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
-    """Rounds a matrix in wgmma's layout. Casting there and back would convert the values one by one, slowly."""
+    """Rounds a vector, or a matrix in wgmma's layout."""
     if target.interpreting():
         return lax.reduce_precision(x, 8, 7)
+    if x.ndim == 1:
+        return x.astype(jnp.bfloat16).astype(jnp.float32)
+    # The casts would convert the values one by one, at an eighth of the rate.
     count = x.size // 128
     text = ".reg .b32 pair;" + "".join(
         f"\ncvt.rn.bf16x2.f32 pair, ${count + i + 1}, ${count + i}; shl.b32 ${i}, pair, 16; and.b32 ${i + 1}, pair, -65536;"
         for i in range(0, count, 2)
     )
     return ptx.asm(text, ptx.Registers(x, MATRIX), returns=plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX), pure=True)
+
+
+def to_fp4(x: Float32[Array, "..."]) -> tuple[Float32[Array, "..."], Int32[Array, "..."]]:
+    """Values within ±6 rounded to E2M1, ties to even, and their codes. Hopper has no such cast."""
+    size, code, value = jnp.abs(x), jnp.zeros_like(x, jnp.int32), jnp.zeros_like(x)
+    grid = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+    for n in range(1, 8):
+        midway = (grid[n - 1] + grid[n]) / 2
+        reached = size > midway if n % 2 else size >= midway
+        code, value = jnp.where(reached, n, code), jnp.where(reached, float(grid[n]), value)
+    negative = lax.bitcast_convert_type(x, jnp.int32) < 0
+    return jnp.where(negative, -value, value), jnp.where(negative, code + 8, code)

@@ -37,7 +37,7 @@ from pallas_kernels.common import (
 
 BLOCK = 128
 """Rows of a part of the weights, and bytes of each in a stage."""
-TUNE = {"fence": True, "w": 4, "mid": 160, "regs": (240, 24), "xd": 64, "w2": 2, "x2": 4}
+TUNE = {"fence": True, "w": 4, "mid": 160, "regs": (240, 24), "sizes": (32, 64, 96, 112, 128), "xd": 64, "w2": 2, "x2": 4}
 
 
 class Matrix(NamedTuple):

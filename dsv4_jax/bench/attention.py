@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from dsv4_jax.bench.measure import BF16_FLOPS, Workload
+from dsv4_jax.bench.measure import BF16_FLOPS, BYTES, Workload
+from dsv4_jax.formats.blocks import FP8_ROWS
+from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops.attention import attention
 from dsv4_jax.ops.keys import Keys
 
@@ -16,15 +18,32 @@ def _picks(key: PRNGKeyArray, tokens: int, count: int) -> Int[Array, "tokens cou
     return jax.lax.top_k(jax.random.uniform(key, (tokens, _COMPRESSED)), count)[1]
 
 
-def prefill(heads: int, picks: int, tokens: int = 4096) -> Workload:
+def _paged(key: PRNGKeyArray, rows: int, page: int) -> Paged:
+    store = Store.of(jax.random.normal(key, (rows, _WIDTH), jnp.bfloat16), FP8_ROWS, plain=64)
+    return Paged(store, jax.random.permutation(key, rows // page), page)
+
+
+def prefill(heads: int, picks: int, cached: bool = False, tokens: int = 4096) -> Workload:
     """Each token sees a full window, and rows of its own, drawn from the compressed ones without order."""
     keys = jax.random.split(jax.random.key(0), 5)
     q = jax.random.normal(keys[0], (tokens, heads, _WIDTH), jnp.bfloat16)
     recent = jax.random.normal(keys[1], (tokens + _WINDOW - 1, _WIDTH), jnp.bfloat16)
-    older = jax.random.normal(keys[2], (_COMPRESSED, _WIDTH), jnp.bfloat16)
+    older = _paged(keys[2], _COMPRESSED, 32) if cached else jax.random.normal(keys[2], (_COMPRESSED, _WIDTH), q.dtype)
     zeros = jnp.zeros(tokens, jnp.int32)
     window = Keys(recent, jnp.arange(tokens), zeros + _WINDOW, _WINDOW)
     compressed = Keys(older, zeros, zeros + picks, picks, _picks(keys[3], tokens, picks))
     flops = 4 * tokens * heads * (_WINDOW + picks) * _WIDTH
     args = q, (window, compressed), jax.random.normal(keys[4], (heads,))
     return Workload(attention, args, flops / BF16_FLOPS, _TOLERANCE)
+
+
+def decode(requests: int = 64, heads: int = 64, picks: int = 512) -> Workload:
+    """One token of each request, from its own ring and its own pages."""
+    keys, each = jax.random.split(jax.random.key(0), 5), jnp.arange(requests)
+    q = jax.random.normal(keys[0], (requests, heads, _WIDTH), jnp.bfloat16)
+    ring, pages = _paged(keys[1], requests * _WINDOW, 1), _paged(keys[2], requests * _COMPRESSED, 32)
+    window = Keys(ring, each * _WINDOW, jnp.full(requests, _WINDOW), _WINDOW)
+    compressed = Keys(pages, each * _COMPRESSED, jnp.full(requests, picks), picks, _picks(keys[3], requests, picks))
+    size = requests * (584 * (_WINDOW + picks) + 4 * heads * _WIDTH)
+    args = q, (window, compressed), jax.random.normal(keys[4], (heads,))
+    return Workload(attention, args, size / BYTES, _TOLERANCE)

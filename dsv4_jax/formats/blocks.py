@@ -89,6 +89,8 @@ def fake_quantize(x: Float[Array, "..."], format: Format | None) -> Float[Array,
 
 def as_stored(x: Float[Array, "..."]) -> Float32[Array, "..."]:
     """`x` in float32, with the rounding to its own type that XLA is otherwise free to skip."""
+    if x.dtype == jnp.float32:
+        return x
     info = jnp.finfo(x.dtype)
     return lax.reduce_precision(x.astype(jnp.float32), info.nexp, info.nmant)
 

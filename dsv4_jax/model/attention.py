@@ -5,14 +5,15 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from dsv4_jax.cache.state import LayerState
-from dsv4_jax.formats.rows import Store, take_either
+from dsv4_jax.formats.rows import Paged, Store, take_either
 from dsv4_jax.model.batch import Batch, single
-from dsv4_jax.model.compressor import Compressor, attention_row
+from dsv4_jax.model.compressor import Compressor
 from dsv4_jax.model.indexer import Hidden, Indexer, Latent
 from dsv4_jax.model.weights import Linear, Norm, Spec
 from dsv4_jax.ops import linear
 from dsv4_jax.ops.attention import Heads, attention
 from dsv4_jax.ops.common import rms
+from dsv4_jax.ops.compressor import attention_row
 from dsv4_jax.ops.keys import Keys
 from dsv4_jax.ops.rope import Rotation, rotate
 
@@ -43,7 +44,7 @@ class Attention(nnx.Module):
         o, _ = attention(self.queries(qr, rotation), sources, self.attn_sink[...], self.spec.backend)
         # The rows served as values too, so the output carries their rotation. Make it relative again.
         o = rotate(o, rotation.inverse()).reshape(len(x), self.spec.config.o_groups, -1)
-        return self.wo_b(linear.grouped_golden(o, self.wo_a.matrix)), state
+        return self.wo_b(linear.grouped_linear(o, self.wo_a.matrix, self.spec.backend)), state
 
     def latent(self, x: Hidden) -> Latent:
         return self.q_norm(self.wq_a(x))
@@ -58,7 +59,7 @@ class Attention(nnx.Module):
     ) -> tuple[tuple[Keys, ...], LayerState | None]:
         """The window rows and the compressed rows that each token attends to."""
         ring, compressor_state, indexer_state = state or (None, None, None)
-        kv = attention_row(self.spec, self.kv_norm(self.wkv(x)), batch.rotations[self.ratio > 0])
+        kv = attention_row(self.kv_norm(self.wkv(x)), batch.rotations[self.ratio > 0], self.spec.numerics.rows)
         window, ring = _window(kv, batch, ring)
         sources = (window,)
         if self.compressor is not None:
@@ -71,8 +72,9 @@ class Attention(nnx.Module):
 
 
 def _window(kv: Float[Array, "t d"], batch: Batch, ring: Store | None) -> tuple[Keys, Store | None]:
-    reach, source, ring_slot = batch.window
+    reach, source, ring_slot = batch.window.reach, batch.window.source, batch.window.ring_slot
     if ring is None:
         return reach.into(kv), None
     assert source is not None and ring_slot is not None
-    return reach.into(take_either(kv, ring, source)), ring.put(ring_slot, kv)
+    after = ring.put(ring_slot, kv)
+    return reach.into(Paged(after, source, 1) if batch.window.in_ring else take_either(kv, ring, source)), after

@@ -33,11 +33,15 @@ class Reach:
         return Keys(rows, self.start, self.count, self.width)
 
 
-class Window(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Window:
     reach: Reach
     source: Int[Array, " rows"] | None = None
     """With a cache: the table that `reach` refers to, as rows of the run followed by the ring."""
     ring_slot: Int[Array, " t"] | None = None
+    in_ring: bool = dataclasses.field(default=False, metadata={"static": True})
+    """The run fits the ring's spare places. It is written first, and `source` numbers the ring's rows alone."""
 
 
 class Groups(NamedTuple):
@@ -121,9 +125,13 @@ def continued(
         )
 
     span, seen = config.sliding_window, _in_window(config, tokens)
-    source = _look_back(tokens, jnp.arange(1, requests + 1) * length - 1, span - 1 + length, span)
+    if length <= SPARE:
+        position, size = past[:, None] + jnp.arange(1 - span, length), span + SPARE
+        source = jnp.arange(requests)[:, None] * size + position % size
+    else:
+        source = _look_back(tokens, jnp.arange(1, requests + 1) * length - 1, span - 1 + length, span)
     reach = Reach(request * source.shape[1] + span + offset - seen, seen, span)
-    window = Window(reach, source.ravel(), ring_slot(span))
+    window = Window(reach, source.ravel(), ring_slot(span), in_ring=length <= SPARE)
     return Batch(tokens.real, _rotations(config, tokens.position), window, groups, table.ravel())
 
 

@@ -2,7 +2,7 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from dsv4_jax.cache.state import LayerState
 from dsv4_jax.model.attention import Attention
@@ -10,7 +10,7 @@ from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.hyper import HyperConnection, HyperHead
 from dsv4_jax.model.moe import MoE
 from dsv4_jax.model.weights import Linear, Norm, Spec
-from dsv4_jax.ops.hyper import Streams
+from dsv4_jax.ops.hyper import Residual, Streams
 
 
 class Block(nnx.Module):
@@ -25,39 +25,19 @@ class Block(nnx.Module):
 
     def __call__(self, streams: Streams, tokens: Int[Array, " t"]) -> Streams:
         """One sequence."""
-        return self.extend(streams, tokens, single(self.spec.config, len(tokens)), None)[0]
+        return self.extend(Residual(streams), tokens, single(self.spec.config, len(tokens)), None)[0].settled()
 
     def extend(
-        self, streams: Streams, tokens: Int[Array, " t"], batch: Batch, state: LayerState | None
-    ) -> tuple[Streams, LayerState | None]:
-        streams, state = _attend(self.hc_attn, self.attn_norm, self.attn, streams, batch, state)
-        return _feed_forward(self.hc_ffn, self.ffn_norm, self.ffn, streams, tokens, batch.real), state
+        self, residual: Residual, tokens: Int[Array, " t"], batch: Batch, state: LayerState | None
+    ) -> tuple[Residual, LayerState | None]:
+        streams, x, mix = _step(self.hc_attn, residual, self.attn_norm)
+        y, state = _attend(self.attn, x, batch, state)
+        streams, x, mix = _step(self.hc_ffn, Residual(streams, (y, mix)), self.ffn_norm)
+        return Residual(streams, (_feed_forward(self.ffn, x, tokens, batch.real), mix)), state
 
 
-# The halves are jitted apart, so that a model of any depth traces five of them, and compiles no more when
-# it is called outside jit.
-
-
-@jax.jit
-def _attend(
-    hc: HyperConnection, norm: Norm, attn: Attention, streams: Streams, batch: Batch, state: LayerState | None
-) -> tuple[Streams, LayerState | None]:
-    x, mix = hc(streams)
-    y, state = attn.extend(norm(x), batch, state)
-    return hc.expand(y, streams, mix), state
-
-
-@jax.jit
-def _feed_forward(
-    hc: HyperConnection,
-    norm: Norm,
-    ffn: MoE,
-    streams: Streams,
-    tokens: Int[Array, " t"],
-    real: Bool[Array, " t"],
-) -> Streams:
-    x, mix = hc(streams)
-    return hc.expand(ffn(norm(x), tokens, real), streams, mix)
+# Jitted apart, so that a model of any depth traces each kind once, and outside jit compiles each once.
+_step, _attend, _feed_forward = map(jax.jit, (HyperConnection.step, Attention.extend, MoE.__call__))
 
 
 class MTP(Block):

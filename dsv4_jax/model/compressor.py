@@ -5,24 +5,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from dsv4_jax.cache.state import PAGE, CompressorState, group_span
-from dsv4_jax.formats.blocks import fake_quantize
 from dsv4_jax.formats.rows import Paged
 from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.weights import Dense, Norm, Spec, normal
-from dsv4_jax.ops import compressor
+from dsv4_jax.ops.compressor import Cached, Inputs, Style, compress
 from dsv4_jax.ops.keys import Keys
-from dsv4_jax.ops.rope import Rotation, hadamard, rotate
-
-
-def attention_row(spec: Spec, x: Float[Array, "t d"], rotation: Rotation) -> Float[Array, "t d"]:
-    """RoPE, and FP8 for the dims that it leaves alone."""
-    x, split = rotate(x, rotation), x.shape[-1] - spec.config.qk_rope_head_dim
-    return jnp.concatenate([fake_quantize(x[:, :split], spec.numerics.rows), x[:, split:]], axis=1)
-
-
-def index_row(spec: Spec, x: Float[Array, "t ... d"], rotation: Rotation) -> Float[Array, "t ... d"]:
-    """RoPE, the Hadamard transform, and FP4."""
-    return fake_quantize(hadamard(rotate(x, rotation)), spec.numerics.index)
 
 
 class Compressor(nnx.Module):
@@ -45,13 +32,12 @@ class Compressor(nnx.Module):
         self, x: Float[Array, "t hidden"], batch: Batch, state: CompressorState | None
     ) -> tuple[Keys, CompressorState | None]:
         """The rows that each token sees, the cache's included."""
-        groups = batch.groups[self.ratio]
-        projected = jnp.concatenate([self.wkv(x), self.wgate(x)], axis=1)
-        pooled = compressor.golden(projected, state and state.ring, groups.members, self.ape[...])
-        finish = index_row if self.for_indexer else attention_row
-        rows = finish(self.spec, self.norm(pooled.astype(x.dtype)), groups.rotation)
+        groups, numerics, values, gates = batch.groups[self.ratio], self.spec.numerics, self.wkv(x), self.wgate(x)
+        inputs = Inputs(values, gates, groups.members, self.ape[...], self.norm.weight[...], groups.rotation)
+        style = Style(self.for_indexer, numerics.index if self.for_indexer else numerics.rows, self.norm.eps)
         if state is None:
-            return groups.reach.into(rows), None
+            return groups.reach.into(compress(inputs, None, style, self.spec.backend)), None
         assert groups.ring_slot is not None and groups.page_slot is not None and batch.table is not None
-        ring, pages = state.ring.put(groups.ring_slot, projected), state.pages.put(groups.page_slot, rows)
+        pages = compress(inputs, Cached(*state, groups.page_slot), style, self.spec.backend)
+        ring = state.ring.put(groups.ring_slot, jnp.concatenate([values, gates], axis=1))
         return groups.reach.into(Paged(pages, batch.table, PAGE // self.ratio)), CompressorState(ring, pages)

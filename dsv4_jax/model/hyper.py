@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from dsv4_jax.model.weights import Spec, normal
+from dsv4_jax.model.weights import Norm, Spec, normal
 from dsv4_jax.ops import hyper
-from dsv4_jax.ops.hyper import Mix, Streams
+from dsv4_jax.ops.hyper import Mix, Residual, Streams
 
 
 class _Mixer(nnx.Module):
@@ -16,6 +16,11 @@ class _Mixer(nnx.Module):
         self.fn = nnx.Param(normal(rngs, (outputs, width), width**-0.5))
         self.base = nnx.Param(jnp.zeros(outputs, jnp.float32))
         self.scale = nnx.Param(jnp.full(scales, 0.5, jnp.float32))
+        self.constants = hyper.Constants(spec.config.hc_sinkhorn_iters, spec.config.hc_eps, spec.config.rms_norm_eps)
+
+    @property
+    def _weights(self) -> hyper.Weights:
+        return hyper.Weights(self.fn[...], self.base[...], self.scale[...])
 
 
 class HyperConnection(_Mixer):
@@ -26,12 +31,15 @@ class HyperConnection(_Mixer):
         super().__init__(spec, 2 * n + n * n, 3, rngs)
 
     def __call__(self, streams: Streams) -> tuple[Float[Array, "t d"], Mix]:
-        c, weights = self.spec.config, (self.fn[...], self.base[...], self.scale[...])
-        mix = hyper.mix(streams, *weights, c.hc_sinkhorn_iters, c.hc_eps, c.rms_norm_eps)
+        mix = hyper.mix_of(streams, self._weights, self.constants)
         return hyper.collapse(streams, mix.pre), mix
 
     def expand(self, y: Float[Array, "t d"], streams: Streams, mix: Mix) -> Streams:
         return hyper.expand(y, streams, mix)
+
+    def step(self, residual: Residual, norm: Norm) -> hyper.Step:
+        """The previous sublayer's `expand`, this call and the norm, as one op."""
+        return hyper.step(residual, self._weights, norm.weight[...], self.constants, self.spec.backend)
 
 
 class HyperHead(_Mixer):
@@ -41,5 +49,4 @@ class HyperHead(_Mixer):
         super().__init__(spec, spec.config.hc_mult, 1, rngs)
 
     def __call__(self, streams: Streams) -> Float[Array, "t d"]:
-        c, weights = self.spec.config, (self.fn[...], self.base[...], self.scale[...])
-        return hyper.collapse(streams, hyper.final_pre(streams, *weights, c.hc_eps, c.rms_norm_eps))
+        return hyper.collapse(streams, hyper.final_pre(streams, self._weights, self.constants))

@@ -6,9 +6,10 @@ from jaxtyping import Array, Float, Int
 
 from dsv4_jax.cache.state import CompressorState
 from dsv4_jax.model.batch import Batch, single
-from dsv4_jax.model.compressor import Compressor, index_row
+from dsv4_jax.model.compressor import Compressor
 from dsv4_jax.model.weights import Dense, Linear, Spec
 from dsv4_jax.ops import indexer
+from dsv4_jax.ops.compressor import index_row
 
 Hidden = Float[Array, "t hidden"]
 Latent = Float[Array, "t rank"]
@@ -33,7 +34,7 @@ class Indexer(nnx.Module):
 
     def queries(self, x: Hidden, qr: Latent, batch: Batch) -> tuple[indexer.Queries, indexer.Weights]:
         heads, d = self.spec.config.index_n_heads, self.spec.config.index_head_dim
-        q = index_row(self.spec, self.wq_b(qr).reshape(len(x), heads, d), batch.rotations[True])
+        q = index_row(self.wq_b(qr).reshape(len(x), heads, d), batch.rotations[True], self.spec.numerics.index)
         return q, (self.weights_proj(x) * (d * heads) ** -0.5).astype(x.dtype)
 
     def extend(

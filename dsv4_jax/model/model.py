@@ -21,7 +21,7 @@ from dsv4_jax.model.block import MTP, Block
 from dsv4_jax.model.hyper import HyperHead
 from dsv4_jax.model.weights import Dense, Norm, Spec
 from dsv4_jax.ops import dispatch
-from dsv4_jax.ops.hyper import Streams
+from dsv4_jax.ops.hyper import Residual, Streams
 
 Logits = Float32[Array, "b s vocab"]
 
@@ -81,8 +81,8 @@ class Model(nnx.Module):
         # A sequence's last row has no next token, and must not see the next sequence's first.
         follows = jnp.roll(segment_ids, -1, axis=1) == segment_ids
         ahead, _ = _flatten(jnp.roll(tokens, -1, axis=1), follows, vocabulary)
-        streams, _ = mtp.extend(mtp.project(streams, self.embed.weight[...][ahead]), ahead, batch, None)
-        return _logits(mtp.hc_head, mtp.norm, self.head, streams, failed)[:, :-1]
+        residual, _ = mtp.extend(Residual(mtp.project(streams, self.embed.weight[...][ahead])), ahead, batch, None)
+        return _logits(mtp.hc_head, mtp.norm, self.head, residual.settled(), failed)[:, :-1]
 
     def extend(
         self, tokens: Any, cache: Cache, lengths: Any = None, *, last_only: bool = False
@@ -142,11 +142,11 @@ class Model(nnx.Module):
     def _streams(
         self, tokens: Int[Array, " t"], batch: Batch, states: tuple[LayerState, ...] | None = None
     ) -> tuple[Streams, tuple[Any, ...]]:
-        streams, new_states = _embed(self.embed, tokens, self.config.hc_mult), []
+        residual, new_states = Residual(_embed(self.embed, tokens, self.config.hc_mult)), []
         for index, layer in enumerate(self.layers):
-            streams, layer_state = layer.extend(streams, tokens, batch, states[index] if states else None)
+            residual, layer_state = layer.extend(residual, tokens, batch, states[index] if states else None)
             new_states.append(layer_state)
-        return streams, tuple(new_states)
+        return residual.settled(), tuple(new_states)
 
 
 def _outside(tokens: Any, real: Any, vocabulary: int) -> Any:

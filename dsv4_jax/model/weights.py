@@ -103,4 +103,4 @@ class Linear(nnx.Module):
         return self.weight.get_value()
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        return linear.golden(x, self.matrix, self.spec.numerics.inputs)
+        return linear.linear(x, self.matrix, self.spec.numerics.inputs, self.spec.backend)

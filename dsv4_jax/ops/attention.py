@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from dsv4_jax.formats.rows import Paged, take
+from dsv4_jax.formats.blocks import FP8_ROWS
+from dsv4_jax.formats.rows import Paged, slots, take, whole
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum, map_tokens
 from dsv4_jax.ops.keys import Keys, row_numbers
@@ -31,34 +32,38 @@ def golden(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
     return map_tokens(attend, values, q, [(keys.start, keys.count, keys.picks) for keys in sources])
 
 
-def obstacle(q: Heads) -> str | None:
+def reads_pages(keys: Keys) -> bool:
+    """Whether the kernel reads the packed rows. If tokens read each many times over, it is cheaper to widen all first."""
+    if not isinstance(keys.rows, Paged) or keys.rows.store.format != FP8_ROWS:
+        return False
+    plain = keys.rows.store.plain
+    return plain is not None and plain.shape[1] == 64 and len(keys.start) * keys.width <= 8 * len(keys.rows)
+
+
+def obstacle(q: Heads, sources: tuple[Keys, ...]) -> str | None:
     _, heads, width = q.shape
     if q.dtype != jnp.bfloat16:
         return f"the kernel takes bfloat16, not {q.dtype}"
     if width != 512 or heads > 128:
         return f"the kernel takes up to 128 heads of width 512, not {heads} of width {width}"
+    rows = max(len(keys.rows.store if isinstance(keys.rows, Paged) else keys.rows) for keys in sources)
+    if heads <= 32 and rows >= 2**23:  # Tokens that share a tile keep a mask in the rows' numbers.
+        return f"with {heads} heads the kernel takes fewer than 2^23 rows, not {rows}"
     return None
 
 
-def _plain(keys: Keys) -> Keys:
-    """The same keys in a bfloat16 table: all the pages, or the rows of each token if those are fewer."""
-    tokens = len(keys.start)
-    if not isinstance(keys.rows, Paged):
-        return keys
-    if len(keys.rows) <= tokens * keys.width:
-        rows = take(keys.rows, jnp.arange(len(keys.rows)))
-        return Keys(rows, keys.start, keys.count, keys.width, keys.picks)
-    numbers = row_numbers(keys.start, keys.count, keys.picks, keys.width)
-    picks = None if keys.picks is None else jnp.where(numbers >= 0, jnp.arange(keys.width), -1)
-    return Keys(take(keys.rows, numbers.ravel()), jnp.arange(tokens) * keys.width, keys.count, keys.width, picks)
-
-
 def kernel(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
-    from pallas_kernels import attention
+    from pallas_kernels.attention import Source, sparse_attention
+    from pallas_kernels.packed_rows import PackedRows
 
-    tables = [attention.Source(k.rows, k.start, k.count, k.width, k.picks) for k in map(_plain, sources)]
-    return attention.sparse_attention(q, tables, sink)
+    def source(keys: Keys) -> Source:
+        if not isinstance(rows := keys.rows, Paged) or not reads_pages(keys):
+            return Source(whole(rows), keys.start, keys.count, keys.width, keys.picks)
+        stored = slots(rows.table, rows.page, row_numbers(keys.start, keys.count, keys.picks, keys.width))
+        return Source(PackedRows(*jax.tree.leaves(rows.store)), None, keys.count, keys.width, stored)
+
+    return sparse_attention(q, [source(keys) for keys in sources], sink)
 
 
 def attention(q: Heads, sources: tuple[Keys, ...], sink: Sink, backend: str) -> Result:
-    return dispatch.run("attention", backend, obstacle(q), kernel, golden, q, sources, sink)
+    return dispatch.run("attention", backend, obstacle(q, sources), kernel, golden, q, sources, sink)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
+from dsv4_jax.formats.blocks import as_stored
+
 _CHUNK_VALUES = 1 << 26
 
 
@@ -21,7 +23,7 @@ def einsum(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float32
 
 def rms(x: Float[Array, "... d"], eps: float) -> Float32[Array, "... d"]:
     """x / sqrt(mean(x²) + eps)"""
-    x = x.astype(jnp.float32)
+    x = as_stored(x)
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 

@@ -1,30 +1,93 @@
-"""Pools each group of tokens into one row."""
+"""Pools each group of tokens into one row, and finishes rows for attention or for the indexer."""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
+from dsv4_jax.formats.blocks import FP8_ROWS, MXFP4, Format, fake_quantize
 from dsv4_jax.formats.rows import Store, take_either
+from dsv4_jax.ops import dispatch
+from dsv4_jax.ops.common import norm
+from dsv4_jax.ops.rope import Rotation, hadamard, rotate
 
 
-@jax.jit
-def golden(
-    projected: Float32[Array, "t 2*width"],
-    carried: Store | None,
-    members: Int[Array, "groups span"],
-    ape: Float32[Array, "ratio width"],
-) -> Float32[Array, "groups d"]:
+def attention_row(x: Float[Array, "t d"], rotation: Rotation, format: Format | None) -> Float[Array, "t d"]:
+    """RoPE, and rounding for the dims that it leaves alone."""
+    x, split = rotate(x, rotation), x.shape[-1] - 2 * rotation.cos.shape[1]
+    return jnp.concatenate([fake_quantize(x[:, :split], format), x[:, split:]], axis=1)
+
+
+def index_row(x: Float[Array, "t ... d"], rotation: Rotation, format: Format | None) -> Float[Array, "t ... d"]:
+    """RoPE, the Hadamard transform, and rounding."""
+    return fake_quantize(hadamard(rotate(x, rotation)), format)
+
+
+class Inputs(NamedTuple):
+    values: Float32[Array, "t width"]
+    gates: Float32[Array, "t width"]
+    members: Int[Array, "groups span"]
+    """Tokens, and after them rows of the ring; -1 for none."""
+    ape: Float32[Array, "ratio width"]
+    weight: Float[Array, " d"]
+    """Of the norm. The rows have its type."""
+    rotation: Rotation
+
+
+class Cached(NamedTuple):
+    ring: Store
+    """Values and then gates of earlier tokens."""
+    pages: Store
+    slots: Int[Array, " groups"]
+
+
+class Style(NamedTuple):
+    for_indexer: bool
+    format: Format | None
+    eps: float
+
+
+def _pool(x: Inputs, ring: Store | None) -> Float32[Array, "groups d"]:
     """Σ value · softmax(gate + ape) over a group's members, for each channel.
 
-    A row of `projected` holds a token's values and then its gates. `members` numbers those rows and then the
-    rows of `carried`, with -1 for none. Where a group spans twice its ratio, the earlier tokens give their
-    first d channels and the later tokens their last d.
+    Where a group spans twice its ratio, the earlier tokens give their first d channels and the later their last d.
     """
-    ratio, overlap = len(ape), members.shape[1] // len(ape)
-    values, gates = jnp.split(take_either(projected, carried, members), 2, axis=-1)
-    gates += jnp.tile(ape, (overlap, 1))
+    ratio, overlap, d = len(x.ape), x.members.shape[1] // len(x.ape), len(x.weight)
+    values, gates = jnp.split(take_either(jnp.concatenate([x.values, x.gates], 1), ring, x.members), 2, axis=-1)
+    gates += jnp.tile(x.ape, (overlap, 1))
     if overlap == 2:
-        d = ape.shape[1] // 2
-        values, gates = (jnp.concatenate([x[:, :ratio, :d], x[:, ratio:, d:]], 1) for x in (values, gates))
-    gates = jnp.where(members[..., None] >= 0, gates, -1e30)  # Finite, as a spare group has no member.
+        values, gates = (jnp.concatenate([v[:, :ratio, :d], v[:, ratio:, d:]], 1) for v in (values, gates))
+    gates = jnp.where(x.members[..., None] >= 0, gates, -1e30)  # Finite, as a spare group has no member.
     return (jax.nn.softmax(gates, axis=1) * values).sum(axis=1)
+
+
+@functools.partial(jax.jit, static_argnames="style")
+def golden(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "groups d"] | Store:
+    """The rows; or, with a cache, its pages with the rows written."""
+    rows = norm(_pool(x, cached.ring if cached else None).astype(x.weight.dtype), x.weight, style.eps)
+    rows = (index_row if style.for_indexer else attention_row)(rows, x.rotation, style.format)
+    return cached.pages.put(cached.slots, rows) if cached else rows
+
+
+def obstacle(x: Inputs, style: Style) -> str | None:
+    width, format = (128, MXFP4) if style.for_indexer else (512, FP8_ROWS)
+    if style.format != format or x.weight.dtype != jnp.bfloat16:
+        return "the kernel makes bfloat16 rows, rounded as released"
+    if (len(x.weight), x.rotation.cos.shape[1]) != (width, 32):
+        return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {2 * x.rotation.cos.shape[1]}"
+    return None
+
+
+def kernel(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "groups d"] | Store:
+    from pallas_kernels.compressor import compress
+
+    if cached is None:
+        return compress(*x, style.eps)
+    pages, structure = jax.tree.flatten(cached.pages)
+    return jax.tree.unflatten(structure, compress(*x, style.eps, cached.ring.plain, pages, cached.slots))
+
+
+def compress(x: Inputs, cached: Cached | None, style: Style, backend: str) -> Any:
+    return dispatch.run("compressor", backend, obstacle(x, style), kernel, golden, x, cached, style=style)

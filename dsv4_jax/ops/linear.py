@@ -1,24 +1,84 @@
 """y = x Wᵀ, for a weight that may be packed."""
 
 import functools
+import math
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from dsv4_jax.formats import blocks
 from dsv4_jax.formats.blocks import Format, Packed, dequantize, fake_quantize
+from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum
 
 Weight = Packed | Float[Array, "... out in"]
+Input = Packed | Float[Array, "... in"]
+"""If packed, it stands for bfloat16."""
+
+SHORT = 64
+"""Up to so many tokens, reading the weights takes the time."""
+
+
+def _rounded(x: Input, inputs: Format | None) -> Float[Array, "... in"]:
+    return dequantize(x, jnp.bfloat16) if isinstance(x, Packed) else fake_quantize(x, inputs)
 
 
 @functools.partial(jax.jit, static_argnames="inputs")
-def golden(x: Float[Array, "... in"], weight: Weight, inputs: Format | None) -> Float[Array, "... out"]:
+def golden(x: Input, weight: Weight, inputs: Format | None) -> Float[Array, "... out"]:
     """`x` is first rounded to the format `inputs`."""
-    return einsum("...i,oi->...o", fake_quantize(x, inputs), dequantize(weight, x.dtype)).astype(x.dtype)
+    x = _rounded(x, inputs)
+    return einsum("...i,oi->...o", x, dequantize(weight, x.dtype)).astype(x.dtype)
 
 
 @jax.jit
 def grouped_golden(x: Float[Array, "t groups in"], weight: Weight) -> Float[Array, "t out"]:
     """Each group of inputs goes through its own run of the weight's rows. `x` is not rounded."""
-    blocks = dequantize(weight, x.dtype).reshape(x.shape[1], -1, x.shape[2])
-    return einsum("tgi,goi->tgo", x, blocks).astype(x.dtype).reshape(len(x), -1)
+    runs = dequantize(weight, x.dtype).reshape(x.shape[1], -1, x.shape[2])
+    return einsum("tgi,goi->tgo", x, runs).astype(x.dtype).reshape(len(x), -1)
+
+
+def obstacle(x: Input, weight: Weight, groups: int = 1) -> str | None:
+    if not isinstance(weight, Packed) or weight.format != blocks.FP8_WEIGHTS:
+        return "the kernel takes FP8 weights with a scale for each 128 × 128"
+    if not isinstance(x, Packed) and x.dtype != jnp.bfloat16:
+        return f"the kernel takes bfloat16, not {x.dtype}"
+    out, width = weight.shape[0] // groups, weight.shape[1]
+    if out % 128 or width % 128:
+        return f"the kernel takes widths that are multiples of 128, not {width} and {out}"
+    return None
+
+
+def _stack(weight: Packed, groups: int) -> tuple[Array, ...]:
+    return tuple(part.reshape(groups, -1, part.shape[1]) for part in (weight.codes, blocks.exponents(weight.scales)))
+
+
+def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
+    from pallas_kernels import linear, streamed
+
+    lead, matrix = x.shape[:-1], streamed.Matrix(*_stack(weight, 1))
+    x = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), x)
+    if math.prod(lead) <= SHORT:
+        return linear.widened(_rounded(x, inputs)[:, None], matrix).reshape(*lead, -1)
+    x = x if isinstance(x, Packed) else blocks.quantize(x, inputs)
+    return linear.block_scaled(x.codes, blocks.powers(x.scales), matrix).reshape(*lead, -1)
+
+
+def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed) -> Float[Array, "t out"]:
+    from pallas_kernels import linear, streamed
+
+    return linear.widened(x, streamed.Matrix(*_stack(weight, x.shape[1]))).reshape(len(x), -1)
+
+
+def linear(x: Input, weight: Weight, inputs: Format | None, backend: str) -> Float[Array, "... out"]:
+    why = obstacle(x, weight)
+    if inputs != blocks.FP8_ACTIVATIONS:
+        why = why or "the kernel takes inputs rounded to FP8 in blocks of 128"
+    return dispatch.run("linear", backend, why, kernel, golden, x, weight, inputs=inputs)
+
+
+def grouped_linear(x: Float[Array, "t groups in"], weight: Weight, backend: str) -> Float[Array, "t out"]:
+    why = obstacle(x, weight, x.shape[1])
+    if backend == "auto" and len(x) > 4 * SHORT:
+        why = why or f"above {4 * SHORT} tokens, widening the weights once and a plain matmul are faster"
+    return dispatch.run("grouped_linear", backend, why, grouped_kernel, grouped_golden, x, weight)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
 from dsv4_jax.config import Config
+from dsv4_jax.formats.blocks import as_stored
 from dsv4_jax.ops.common import einsum
 
 
@@ -49,7 +50,7 @@ def rotate(x: Float[Array, "t ... d"], rotation: Rotation) -> Float[Array, "t ..
     """Turns adjacent pairs of the last dims."""
     cos, sin = (jnp.expand_dims(part, range(1, x.ndim - 1)) for part in rotation)
     split = x.shape[-1] - 2 * cos.shape[-1]
-    pairs = x[..., split:].reshape(*x.shape[:-1], cos.shape[-1], 2)
+    pairs = as_stored(x[..., split:]).reshape(*x.shape[:-1], cos.shape[-1], 2)
     a, b = pairs[..., 0], pairs[..., 1]
     turned = jax.lax.collapse(jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1), -2)
     return jnp.concatenate([x[..., :split], turned.astype(x.dtype)], axis=-1)

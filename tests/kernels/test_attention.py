@@ -53,7 +53,7 @@ def check(got, args):
         (2, 128, 70, False),
         (11, 8, 20, False),
         (5, 24, 40, True, True),
-        (1, 64, 8, True, True),
+        (1, 64, 100, True, True),
     ],
 )
 def test_interpreted(sizes):
@@ -64,7 +64,7 @@ def test_interpreted(sizes):
 
 
 @pytest.mark.ptxas
-@pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 128, 8192, False), (200, 16, 512, True)])
+@pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 128, 8192, False), (200, 16, 512, True), (4, 64, 512, True, True)])
 def test_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, on_kernel, *case(*sizes))
 
@@ -74,6 +74,9 @@ def test_compiles(capfd, sizes):
     "sizes",
     [
         (1, 64, 512, True),
+        (1, 64, 512, True, True),
+        (16, 128, 1024, True, True),
+        (3, 64, 8192, False, True),
         (1001, 64, 512, True),
         (333, 128, 1024, True, True),
         (301, 64, 8192, False),

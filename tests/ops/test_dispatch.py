@@ -19,7 +19,7 @@ from pallas_kernels.target import is_hopper
     ],
 )
 def test_what_the_attention_kernel_takes(shape, dtype, fits):
-    assert (attention.obstacle(jax.ShapeDtypeStruct(shape, dtype)) is None) == fits
+    assert (attention.obstacle(jax.ShapeDtypeStruct(shape, dtype), (Keys(jnp.zeros((1, 512)), None, None, 1),)) is None) == fits
 
 
 def test_the_rule():

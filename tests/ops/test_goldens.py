@@ -19,7 +19,7 @@ def test_only_layers_with_a_compressor_have_yarn():
 
 
 def test_comb_goes_from_row_to_column():
-    mix = hyper.Mix(jnp.zeros((1, 4)), jnp.ones((1, 4)), jnp.roll(jnp.eye(4), 1, axis=1)[None])
+    mix = hyper.Mix(jnp.concatenate([jnp.ones(8), jnp.roll(jnp.eye(4), 1, axis=1).ravel()])[None])
     streams = jnp.arange(1.0, 5).reshape(1, 4, 1)
     np.testing.assert_array_equal(hyper.expand(jnp.zeros((1, 1)), streams, mix).ravel(), [4, 1, 2, 3])
 

@@ -1,0 +1,39 @@
+"""Workloads of the compressor."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from dsv4_jax.bench.measure import BF16_FLOPS, Workload, relative_error
+from dsv4_jax.cache import state
+from dsv4_jax.config import Config
+from dsv4_jax.formats.numerics import RELEASE
+from dsv4_jax.formats.rows import Store
+from dsv4_jax.model import batch
+from dsv4_jax.model.compressor import Compressor
+from dsv4_jax.model.weights import Spec
+
+_TOLERANCE = 4e-3  # Sums in another order move a few values to the neighbouring bfloat16 or FP8.
+
+
+def prefill(tokens: int = 8192) -> Workload:
+    """From x to the packed pages, at ratio 4."""
+    config = Config.preset("flash").first_layers(3)
+    modules = {b: Compressor(Spec(config, RELEASE, b), 4, nnx.Rngs(0)) for b in ("pallas", "xla")}
+    cache = state.empty(config, RELEASE, 1, tokens)
+    run = batch.continued(config, cache.lengths, jnp.array([tokens]), tokens, cache._table)
+    x = jax.random.normal(jax.random.key(0), (tokens, config.hidden_size), jnp.bfloat16)
+
+    def compress(modules: dict[str, Compressor], x: Array, *rest: Any, backend: str) -> Store:
+        _, after = modules[backend].extend(x, *rest)
+        assert after is not None
+        return after.pages
+
+    def error(got: Store, want: Store) -> float:
+        return relative_error(*(pages.take(jnp.arange(len(pages))) for pages in (got, want)))
+
+    flops = 2 * tokens * config.hidden_size * 4 * config.head_dim
+    return Workload(compress, (modules, x, run, cache._layers[2].compressor), flops / BF16_FLOPS, _TOLERANCE, error)

@@ -1,0 +1,127 @@
+"""From projected tokens to finished rows in one pass: pooling, norm, RoPE, Hadamard, rounding and the cache write.
+
+A warpgroup makes one row. A row of 512 is attention's, and one of 128 the indexer's.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Float32, Int32
+
+from pallas_kernels import quantize, vectors
+from pallas_kernels.common import Ref, iota, launch, load
+from pallas_kernels.quantize import to_bfloat16
+
+ROTARY = 64
+_AT_ONCE = 8
+
+
+def compress(
+    values: Float32[Array, "t width"],
+    gates: Float32[Array, "t width"],
+    members: Int32[Array, "groups span"],
+    ape: Float32[Array, "ratio width"],
+    weight: BFloat16[Array, " d"],
+    rotation: tuple[Float32[Array, "groups 32"], Float32[Array, "groups 32"]],
+    eps: float,
+    ring: Float32[Array, "n 2*width"] | None = None,
+    pages: list[Array] | None = None,
+    slots: Int32[Array, " groups"] | None = None,
+) -> Any:
+    """The rounded rows; or `pages` (codes, exponents and any rotary dims) with the rows packed into `slots`."""
+    groups, d = len(members), len(weight)
+    written = [jax.new_ref(part) for part in pages or ()]
+
+    def body(projected: Any, members: Ref, ape: Ref, weight: Ref, rotation: Any, slots: Ref, *refs: Ref) -> None:
+        group = lax.axis_index("block")
+
+        def row() -> tuple[Array, Array, Array]:
+            x = to_bfloat16(_pool(*projected, members.at[group], ape, d))
+            x = x * lax.rsqrt((x * x).sum() / d + eps) * load(weight, vectors.layout(d)).astype(jnp.float32)
+            x = to_bfloat16(_rotate(to_bfloat16(x), *(part.at[group] for part in rotation)))
+            return _round(to_bfloat16(_hadamard(x, refs[-1])) if d == 128 else x)
+
+        if written:
+            pl.when(slots[group] >= 0)(lambda: _pack(*row(), [part.at[slots[group]] for part in written]))
+        else:
+            refs[0][group] = row()[0].astype(jnp.bfloat16)
+
+    result = () if written else jax.ShapeDtypeStruct((groups, d), jnp.bfloat16)
+    kernel = launch(body, result, [plgpu.SMEM((128,), jnp.float32)], groups, 1, "compress")
+    rows = kernel((values, gates, ring), members, ape, weight, tuple(rotation), slots)
+    return [jax.freeze(part) for part in written] if written else rows
+
+
+def _pool(values: Ref, gates: Ref, ring: Ref | None, members: Ref, ape: Ref, d: int) -> Array:
+    (tokens, width), ratio, layout = values.shape, ape.shape[0], vectors.layout(d)
+
+    def member(first: Array, j: int) -> tuple[Array, Array]:
+        number, column = members[first + j], j // ratio * d  # Only groups of 4 overlap, and they pool at once.
+        row = jnp.minimum(jnp.maximum(number, 0), tokens - 1)
+        pair = [load(ref.at[row, pl.ds(column, d)], layout) for ref in (values, gates)]
+        if ring is not None:
+            row = jnp.maximum(number - tokens, 0)
+            old = [load(ring.at[row, pl.ds(half + column, d)], layout) for half in (0, width)]
+            pair = [jnp.where(number < tokens, new, carried) for new, carried in zip(pair, old, strict=True)]
+        bias = load(ape.at[first + j % ratio, pl.ds(column, d)], layout)
+        return jnp.where(number >= 0, pair[0], 0), jnp.where(number >= 0, pair[1] + bias, -1e30)
+
+    def add(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (old_peak, total, pooled), pairs = carry, [member(i * _AT_ONCE, j) for j in range(_AT_ONCE)]
+        peak = functools.reduce(jnp.maximum, (gate for _, gate in pairs), old_peak)
+        total, pooled = (x * jnp.exp(old_peak - peak) for x in (total, pooled))
+        for value, gate in pairs:
+            share = jnp.exp(gate - peak)
+            total, pooled = total + share, pooled + share * value
+        return peak, total, pooled
+
+    start = tuple(plgpu.layout_cast(jnp.full(d, x, jnp.float32), layout) for x in (-1e30, 0, 0))
+    _, total, pooled = lax.fori_loop(0, members.shape[0] // _AT_ONCE, add, start)
+    return pooled / total
+
+
+def _channel(x: Array) -> Array:
+    return iota(len(x), vectors.layout(len(x)))
+
+
+def _rotate(x: Array, cos: Ref, sin: Ref) -> Array:
+    place = _channel(x) - (len(x) - ROTARY)
+    cosine, sine = (vectors.lookup(table, jnp.maximum(place, 0) >> 1) for table in (cos, sin))
+    return jnp.where(place < 0, x, x * cosine + vectors.exchange(x, 1) * jnp.where(place & 1 == 0, -sine, sine))
+
+
+def _hadamard(x: Array, through: Ref) -> Array:
+    for bit in (1 << n for n in range(7)):
+        x = vectors.exchange(x, bit, through if bit >= 32 else None) + jnp.where(_channel(x) & bit == 0, x, -x)
+    return x * len(x) ** -0.5
+
+
+def _round(x: Array) -> tuple[Array, Array, Array]:
+    """The rounded row, its codes, and the exponent of each value's block."""
+    block, largest, floor = (32, 6.0, 0.0) if len(x) == 128 else (64, quantize.FP8_LARGEST, quantize.FP8_FLOOR)
+    amax = jnp.abs(x)
+    for n in range(block.bit_length() - 1):
+        amax = jnp.maximum(amax, vectors.exchange(amax, 1 << n))
+    exponent = quantize.exponent(amax, largest, floor)
+    scaled = x * quantize.power(254 - exponent)
+    if len(x) == 128:
+        rounded, codes = quantize.to_fp4(scaled)
+        return rounded * quantize.power(exponent), codes, exponent
+    codes = scaled.astype(jnp.float8_e4m3fn)
+    rounded = jnp.where(_channel(x) < len(x) - ROTARY, codes.astype(jnp.float32) * quantize.power(exponent), x)
+    return rounded, lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int32), exponent
+
+
+def _pack(rounded: Array, codes: Array, exponent: Array, out: list[Ref]) -> None:
+    if len(rounded) == 128:
+        vectors.put(out[0], codes | vectors.exchange(codes, 1) << 4, step=2)
+        vectors.put(out[1], exponent, step=32)
+    else:
+        vectors.put(out[0], codes)
+        vectors.put(out[1], exponent, step=64, count=7)
+        vectors.put(out[2], lax.bitcast_convert_type(rounded, jnp.int32) >> 16, first=len(rounded) - ROTARY)

@@ -1,0 +1,168 @@
+"""A hyper-connection in two passes over four streams, which is as few as there can be.
+
+The first adds the previous sublayer's output and projects the result. The second turns the projections into a mix,
+and collapses the streams to the next sublayer's normed input. A mix is 24 numbers a token: pre, post and comb.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Float32
+
+from pallas_kernels import ptx, target, vectors
+from pallas_kernels.common import MATRIX, ROWS, Ref, accumulator, by_row, iota, launch, load, operand, pad_to
+from pallas_kernels.quantize import to_bfloat16
+
+STREAMS, MIX = 4, 24
+_SUMS = 32
+"""A token's partial sums: the projections, the squares, and spare places."""
+TUNE = {"blocks": 8}
+Streams = BFloat16[Array, "t 4 d"]
+
+
+def expand_and_project(
+    streams: Streams, pending: tuple[BFloat16[Array, "t d"], Float32[Array, "t 24"]] | None, fn: Float32[Array, "24 4*d"]
+) -> tuple[Streams, Float32[Array, "padded parts 32"]]:
+    """The streams after the pending output and mix, and sums over parts of their columns."""
+    tokens, _, d = streams.shape
+    height = min(64, tokens + -tokens % 8)
+    tiles, chunks = pl.cdiv(tokens, height), d // 64
+    parts = max(n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= TUNE["blocks"] * target.multiprocessors()))
+    flat, (y, mix) = pad_to(lax.collapse(streams, 1), 0, height), pending or (None, None)
+    high = lax.reduce_precision(fn, 8, 7)  # Two bfloat16 terms hold 16 bits of each weight.
+    terms = jnp.concatenate([high, fn - high]).astype(jnp.bfloat16)
+
+    def body(flat: Ref, y: Ref, mix: Ref, terms: Ref, *refs: Ref) -> None:
+        *outputs, tile, own_terms, full = refs
+        first, part = lax.div(lax.axis_index("block"), parts) * 64, lax.rem(lax.axis_index("block"), parts)
+        rows, coefficients = pl.ds(first, height), _coefficients(mix, first) if pending else []
+
+        def accumulate(acc: Ref) -> tuple[Array, Array]:
+            def chunk(k: Array, squares: Array) -> Array:
+                start = (k * parts + part) * 64  # Neighbouring blocks read neighbouring bytes.
+                columns = [pl.ds(i * d + start, 64) for i in range(STREAMS)]
+                for i in range(STREAMS):
+                    plgpu.copy_gmem_to_smem(flat.at[rows, columns[i]], tile.at[i, :height], full)
+                    plgpu.copy_gmem_to_smem(terms.at[:, columns[i]], own_terms.at[i], full)
+                if pending:
+                    plgpu.copy_gmem_to_smem(y.at[rows, columns[0]], tile.at[STREAMS, :height], full)
+                plgpu.barrier_wait(full)
+                values = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(tile.shape[0])]
+                if pending:
+                    values = _expand(values, coefficients)
+                    for j, stream in enumerate(values):
+                        tile[j] = stream
+                for stream in values:
+                    squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
+                plgpu.commit_smem()
+                for i in range(STREAMS):
+                    if pending:
+                        plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
+                    plgpu.wgmma(acc, tile.at[i], own_terms.at[i].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                return squares
+
+            squares = lax.fori_loop(0, chunks // parts, chunk, plgpu.layout_cast(jnp.zeros(64, jnp.float32), ROWS))
+            return acc[...], squares
+
+        products, squares = pl.run_scoped(accumulate, accumulator(2 * MIX))
+        own = outputs[0].at[pl.ds(first, 64), part]
+        own[:, :MIX], own[:, MIX] = products[:, :MIX] + products[:, MIX:], squares
+        plgpu.wait_smem_to_gmem(0)
+
+    scratch = [
+        operand((STREAMS + bool(pending), 64, 64), jnp.bfloat16),
+        operand((STREAMS, 2 * MIX, 64), jnp.bfloat16),
+        plgpu.Barrier(num_arrivals=2 * STREAMS + bool(pending)),
+    ]
+    results = [jax.ShapeDtypeStruct((tiles * 64, parts, _SUMS), jnp.float32)]
+    results += [jax.ShapeDtypeStruct(flat.shape, flat.dtype)] * bool(pending)
+    kernel = launch(body, results, scratch, tiles * parts, 1, "hyper_expand")
+    sums, *new = kernel(flat, None if y is None else pad_to(y, 0, height), mix, terms)
+    return new[0][:tokens].reshape(streams.shape) if new else streams, sums
+
+
+def _expand(old: list[Array], coefficients: Any) -> list[Array]:
+    """The new streams from the old ones and the output, 8 columns at a time, which keeps few of them in float32."""
+    runs = []
+    for start in range(0, 64, 8):
+        *streams, y = (x[:, start : start + 8].astype(jnp.float32) for x in old)
+        new = [y * by_row(coefficients[j], 8) for j in range(STREAMS)]
+        for i, j in np.ndindex(STREAMS, STREAMS):
+            new[j] += streams[i] * by_row(coefficients[STREAMS * (i + 1) + j], 8)
+        runs.append([x.astype(jnp.bfloat16) for x in new])
+    return [jnp.concatenate(stream, axis=1) for stream in zip(*runs, strict=True)]
+
+
+def _coefficients(mix: Ref, first: Array) -> Any:
+    """Post and comb, for 64 tokens. Those past the end get the last token's."""
+    if target.interpreting():
+        return list(mix[...][jnp.minimum(first + jnp.arange(64), mix.shape[0] - 1)].T[STREAMS:])
+    text = ".reg .b32 t, row; .reg .b64 at; mov.u32 t, %tid.x; bfe.u32 row, t, 2, 3; shr.u32 t, t, 5;"
+    text += "mad.lo.u32 row, t, 16, row; add.u32 row, row, $41;"
+    for half, i in np.ndindex(2, 5):
+        four = ", ".join(f"${8 * i + 2 * j + half}" for j in range(4))
+        text += f"""
+            add.u32 t, row, {8 * half}; min.u32 t, t, {mix.shape[0] - 1}; mad.wide.u32 at, t, {4 * MIX}, $40;
+            ld.global.nc.v4.b32 {{{four}}}, [at+{16 * (i + 1)}];"""
+    return ptx.asm(text, ptx.Global(mix), first, returns=(plgpu.ShapeDtypeStruct((64,), jnp.float32, ROWS),) * 20)
+
+
+def mix_and_collapse(
+    streams: Streams,
+    sums: Float32[Array, "padded parts 32"],
+    base: Float32[Array, " 24"],
+    scale: Float32[Array, " 3"],
+    weight: BFloat16[Array, " d"],
+    rounds: int,
+    eps: float,
+    norm_eps: float,
+) -> tuple[BFloat16[Array, "t d"], Float32[Array, "t 24"]]:
+    """A warpgroup takes a token. In each of its warps, lane i works out number i of the mix."""
+    (tokens, _, d), parts = streams.shape, sums.shape[1]
+    wide = plgpu.Layout.WG_STRIDED((d,), vec_size=8 if d % 1024 == 0 else 2)
+
+    def body(streams: Ref, sums: Ref, base: Ref, scale: Ref, weight: Ref, x: Ref, mix: Ref, shared: Ref) -> None:
+        token, lane = lax.axis_index("block"), iota(128, vectors.layout(128)) & 31
+        held, gain = [load(streams.at[token, i], wide) for i in range(STREAMS)], load(weight, wide)
+        number = jnp.minimum(lane, MIX - 1)
+        factor, bias = vectors.lookup(scale, jnp.minimum(number >> 2, 2)), vectors.lookup(base, number)
+        totals = vectors.lookup(sums.at[token], jnp.minimum(lane, MIX), _SUMS, parts)
+        shared[0] = totals
+        plgpu.commit_smem()
+        logits = totals * lax.rsqrt(shared[0, MIX] / (STREAMS * d) + norm_eps) * factor + bias
+        gate = 1 / (1 + jnp.exp(-logits))
+        shared[1] = gate + eps
+        plgpu.commit_smem()
+
+        collapsed = to_bfloat16(sum(stream.astype(jnp.float32) * shared[1, i] for i, stream in enumerate(held)))
+        normed = collapsed * lax.rsqrt((collapsed * collapsed).sum() / d + norm_eps)
+        x[token] = (normed * gain.astype(jnp.float32)).astype(x.dtype)
+        numbers = jnp.where(lane < 4, gate + eps, jnp.where(lane < 8, 2 * gate, _sinkhorn(logits, rounds, eps)))
+        vectors.put(mix.at[token], lax.bitcast_convert_type(numbers, jnp.int32))
+
+    results = jax.ShapeDtypeStruct((tokens, d), streams.dtype), jax.ShapeDtypeStruct((tokens, MIX), jnp.float32)
+    kernel = launch(body, results, [plgpu.SMEM((2, 128), jnp.float32)], tokens, 1, "hyper_collapse")
+    return kernel(streams, lax.collapse(sums, 1), base, scale, weight)
+
+
+def _sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
+    """comb[i, j] is in lane 8 + 4i + j."""
+    row, column = (1, 2, 3), (4, 24, 28)
+
+    def over(x: Array, line: tuple[int, ...], combine: Any = jnp.add) -> Array:
+        a, b, c = (vectors.exchange(x, mask) for mask in line)
+        return combine(combine(x, a), combine(b, c))
+
+    def normalise(x: Array, line: tuple[int, ...]) -> Array:
+        return x * (1 / (over(x, line) + eps))
+
+    x = jnp.exp(logits - over(logits, row, jnp.maximum))
+    x = normalise(x / over(x, row) + eps, column)
+    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, row), column), x)

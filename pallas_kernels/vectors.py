@@ -1,0 +1,66 @@
+"""Moves between the values of a vector that one warpgroup holds, each thread an equal run of it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Int32, Shaped
+
+from pallas_kernels import ptx, target
+from pallas_kernels.common import Ref
+
+Vector = Shaped[Array, " d"]
+"""Of 32-bit values."""
+
+
+def layout(size: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=size // 128)
+
+
+def _like(size: int, dtype: Any) -> Any:
+    return plgpu.ShapeDtypeStruct((size,), dtype, layout(size))
+
+
+def exchange(x: Vector, mask: int, through: Ref | None = None) -> Vector:
+    """`x[i ^ mask]`. Between warps it needs one value a thread, and 128 words of shared memory to go through."""
+    run = len(x) // 128
+    if target.interpreting():
+        return x[jnp.arange(len(x)) ^ mask]
+    if through is None:
+        assert mask // run < 32
+        move = "shfl.sync.bfly.b32 ${}, ${}, " + f"{mask // run}, 31, -1;" if mask >= run else "mov.b32 ${}, ${};"
+        text, shared = "\n".join(move.format(i, run + (i ^ mask % run)) for i in range(run)), ()
+    else:
+        text, shared = f"""
+            .reg .b32 t, at; mov.u32 t, %tid.x; mad.lo.u32 at, t, 4, $2; bar.sync 0; st.shared.b32 [at], $1; bar.sync 0;
+            xor.b32 t, t, {mask}; mad.lo.u32 at, t, 4, $2; ld.shared.b32 $0, [at];""", (ptx.Shared(through),)
+    return ptx.asm(text, ptx.Registers(x, layout(len(x))), *shared, returns=_like(len(x), x.dtype))
+
+
+def lookup(table: Ref, index: Int32[Array, " d"], step: int = 0, terms: int = 1) -> Vector:
+    """Σ `table[index + step · n]` for n below `terms`, from float32 in global memory."""
+    run = len(index) // 128
+    if target.interpreting():
+        return sum(table[...][index + step * n] for n in range(terms))
+    text = ".reg .b64 at; .reg .f32 term;"
+    for i in range(run):
+        text += f"\nmad.wide.u32 at, ${run + 1 + i}, 4, ${run}; ld.global.nc.f32 ${i}, [at];"
+        for n in range(1, terms):
+            text += f"\nld.global.nc.f32 term, [at+{4 * step * n}]; add.f32 ${i}, ${i}, term;"
+    operands = ptx.Global(table), ptx.Registers(index, layout(len(index)))
+    return ptx.asm(text, *operands, returns=_like(len(index), jnp.float32))
+
+
+def put(out: Ref, x: Int32[Array, " d"], first: int = 0, step: int = 1, count: int | None = None) -> None:
+    """The bits of `out[j]` become the low bits of `x[first + step · j]`. `step` is a power of two."""
+    run, size, count = len(x) // 128, out.dtype.itemsize, count or out.shape[0]
+    if target.interpreting():
+        out[:count] = x[first::step][:count].astype(f"int{8 * size}").view(out.dtype)
+        return
+    text = ".reg .b32 i, rest; .reg .b64 at; .reg .pred own;"
+    for i in range(0, run, step):
+        text += f"""
+            mov.u32 i, %tid.x; mad.lo.s32 i, i, {run}, {i - first}; and.b32 rest, i, {step - 1};
+            setp.eq.u32 own, rest, 0; shr.u32 i, i, {step.bit_length() - 1}; setp.lt.and.u32 own, i, {count}, own;
+            mad.wide.u32 at, i, {size}, $0; @own st.global.b{8 * size} [at], ${1 + i};"""
+    ptx.asm(text, ptx.Global(out, written=True), ptx.Registers(x, layout(len(x))))

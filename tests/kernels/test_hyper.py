@@ -1,0 +1,62 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv4_jax.ops import hyper
+from tests.helpers import error
+from tests.kernels.harness import assert_compiles_cleanly, interpreted
+
+step = functools.partial(hyper.step, constants=hyper.Constants(20, 1e-6, 1e-6))
+on_kernel = functools.partial(step, backend="pallas")
+
+
+def case(tokens, d, pending):
+    keys = iter(jax.random.split(jax.random.key(tokens), 7))
+
+    def normal(*shape, dtype=jnp.float32):
+        return jax.random.normal(next(keys), shape, dtype)
+
+    last = normal(tokens, d, dtype=jnp.bfloat16), hyper.Mix(normal(tokens, 24))
+    residual = hyper.Residual(normal(tokens, 4, d, dtype=jnp.bfloat16), last if pending else None)
+    weights = hyper.Weights(normal(24, 4 * d) * d**-0.5, normal(24), normal(3))
+    return residual, weights, normal(d, dtype=jnp.bfloat16)
+
+
+def check(got, args):
+    (streams, x, mix), want = got, step(*args, backend="xla")
+    assert error(streams, want[0], axis=(1, 2)).max() <= 1e-3
+    assert error(x, want[1], axis=1).max() <= 4e-3  # Rounded to bfloat16 twice.
+    assert error(mix.numbers, want[2].numbers, axis=1).max() <= 1e-3
+
+
+@pytest.mark.parametrize("sizes", [(3, 256, True), (2, 256, False)])
+def test_interpreted(sizes):
+    args = case(*sizes)
+    with interpreted():
+        got = jax.jit(on_kernel)(*args)
+    check(got, args)
+
+
+@pytest.mark.ptxas
+@pytest.mark.parametrize("sizes", [(8192, 4096, True), (16, 7168, True), (100, 256, False)])
+def test_compiles(capfd, sizes):
+    assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(1, 4096, True), (37, 7168, True), (3001, 4096, True), (130, 256, False)])
+def test_on_gpu(sizes):
+    args = case(*sizes)
+    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
+    check(got, args)
+    jax.tree.map(np.testing.assert_array_equal, got, again)
+
+
+@pytest.mark.gpu
+def test_streams_past_two_gigabytes():
+    residual, *weights = case(70016, 4096, True)
+    last = functools.partial(jax.tree.map, lambda x: x[-100:])
+    check(last(jax.jit(on_kernel)(residual, *weights)), (last(residual), *weights))

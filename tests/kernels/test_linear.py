@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, Packed
+from dsv4_jax.model.weights import packed_normal
+from dsv4_jax.ops import linear
+from tests.helpers import error
+from tests.kernels.harness import assert_compiles_cleanly, interpreted
+
+
+def on_kernel(x, weight, backend="pallas"):
+    if x.ndim == 3:
+        return linear.grouped_linear(x, weight, backend)
+    return linear.linear(x, weight, FP8_ACTIVATIONS, backend)
+
+
+def case(out, *shape):
+    """Every block of the weights and of the input has a scale of its own."""
+    keys = jax.random.split(jax.random.key(out), 4)
+    weight = packed_normal(keys[0], 1.0, (out, shape[-1]), FP8_WEIGHTS)
+    scales = weight.scales + jax.random.randint(keys[1], weight.scales.shape, 0, 13, jnp.uint8)
+    sizes = jnp.repeat(jnp.exp(jax.random.normal(keys[2], (*shape[:-1], shape[-1] // 128))), 128, axis=-1)
+    return (sizes * jax.random.normal(keys[3], shape)).astype(jnp.bfloat16), Packed(weight.codes, scales, FP8_WEIGHTS)
+
+
+def check(got, args):
+    # Some results round to the neighbouring bfloat16, which is up to 2^-7 away.
+    assert error(got, on_kernel(*args, "xla"), axis=1).max() <= 4e-3
+
+
+@pytest.mark.parametrize("sizes", [(128, 3, 256), (256, 5, 2, 128), (384, 65, 256), (256, 260, 384)])
+def test_interpreted(sizes):
+    args = case(*sizes)
+    with interpreted():
+        got = jax.jit(on_kernel)(*args)
+    check(got, args)
+
+
+@pytest.mark.ptxas
+@pytest.mark.parametrize("sizes", [(32768, 4096, 1024), (384, 70, 512), (1024, 40, 4096), (8192, 200, 8, 4096)])
+def test_compiles(capfd, sizes):
+    assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (32768, 1, 1024),
+        (1536, 17, 7168),
+        (128, 64, 256),
+        (384, 65, 128),
+        (4096, 3001, 8192),
+        (8192, 3, 8, 4096),
+        (1024, 301, 8, 512),
+    ],
+)
+def test_on_gpu(sizes):
+    args = case(*sizes)
+    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
+    check(got, args)
+    np.testing.assert_array_equal(got, again)
+
+
+@pytest.mark.gpu
+def test_an_output_past_two_gigabytes():
+    x, weight = case(32768, 70000, 128)
+    check(jax.jit(on_kernel)(x, weight)[-300:], (x[-300:], weight))
