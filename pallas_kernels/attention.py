@@ -47,7 +47,6 @@ from pallas_kernels.packed_rows import PackedRows
 WIDTH, HALF, TILE, SLOTS = 512, 256, 64, 3
 TAIL = 128
 """The queries' last columns stay in shared memory: the scorer's registers hold the rest."""
-TUNE = {"prefetch": True}
 _MOST_SPLITS = 32
 LOG2E = math.log2(math.e)
 
@@ -232,8 +231,6 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
             s.entries[slot] = entries
             if isinstance(table, PackedRows):
                 packed_rows.start(s.ring.at[slot], table, entries >> plan.mask_bits)
-                if TUNE["prefetch"]:
-                    packed_rows.prefetch(table, following >> plan.mask_bits)
                 packed_rows.finish(s.ring.at[slot])
             else:
                 gather.start(s.ring.at[slot], table, entries >> plan.mask_bits, WIDTH)

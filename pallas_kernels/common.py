@@ -79,10 +79,17 @@ def arrive_if(condition: Array, barrier: Ref) -> None:
         plgpu.barrier_arrive(barrier, predicate=condition)
 
 
+def release(barrier: Ref) -> None:
+    """Arrives after reading shared memory that a copy will overwrite. The interpreter alone wants a fence there."""
+    if target.interpreting():
+        plgpu.commit_smem()
+    plgpu.barrier_arrive(barrier)
+
+
 def launch(
-    body: Callable[..., None], out: Any, scratch: Sequence[Any], blocks: int, warpgroups: int, name: str, paired: bool = False
+    body: Callable[..., None], out: Any, scratch: Sequence[Any], blocks: int, warpgroups: int, name: str
 ) -> Callable[..., Any]:
-    """A kernel over the axes "block" and "wg", and "pair" for a cluster of two. It does all its own synchronisation."""
+    """A kernel over the axes "block" and "wg", which does all its own synchronisation."""
     params = plgpu.CompilerParams(
         approx_math=True,
         unsafe_no_auto_barriers=True,
@@ -96,8 +103,6 @@ def launch(
         compiler_params=params,
         grid=(blocks,),
         grid_names=("block",),
-        cluster=(2,) * paired,
-        cluster_names=("pair",) * paired,
         num_threads=warpgroups if warpgroups > 1 else None,
         thread_name="wg" if warpgroups > 1 else None,
         kernel_name=name,

@@ -63,11 +63,12 @@ def _pool(values: Ref, gates: Ref, ring: Ref | None, members: Ref, ape: Ref, d: 
     def member(first: Array, j: int) -> tuple[Array, Array]:
         number, column = members[first + j], j // ratio * d  # Only groups of 4 overlap, and they pool at once.
         row = jnp.minimum(jnp.maximum(number, 0), tokens - 1)
-        pair = [load(ref.at[row, pl.ds(column, d)], layout) for ref in (values, gates)]
-        if ring is not None:
-            row = jnp.maximum(number - tokens, 0)
-            old = [load(ring.at[row, pl.ds(half + column, d)], layout) for half in (0, width)]
-            pair = [jnp.where(number < tokens, new, carried) for new, carried in zip(pair, old, strict=True)]
+        new = [ref.at[row, pl.ds(column, d)] for ref in (values, gates)]
+        if ring is None:
+            pair = [load(ref, layout) for ref in new]
+        else:
+            old = [ring.at[jnp.maximum(number - tokens, 0), pl.ds(half + column, d)] for half in (0, width)]
+            pair = [vectors.either(*refs, number - tokens) for refs in zip(new, old, strict=True)]
         bias = load(ape.at[first + j % ratio, pl.ds(column, d)], layout)
         return jnp.where(number >= 0, pair[0], 0), jnp.where(number >= 0, pair[1] + bias, -1e30)
 

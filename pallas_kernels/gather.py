@@ -63,13 +63,13 @@ def arrive_when_landed(landed: Ref, barrier: Int[Array, ""]) -> None:
         ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]))
 
 
-def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""], fence=True) -> None:
-    """After this, wgmma may read what landed in the barrier's `phase`-th use, and what this thread has stored."""
+def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""], fence: bool = True) -> None:
+    """After this and its fence, wgmma may read what landed in the barrier's `phase`-th use, and what this thread has stored."""
     if target.interpreting():
         plgpu.commit_smem()
     else:
         text = """
             .reg .pred done;
-            AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;
-            fence.proxy.async.shared::cta;"""
-        ptx.asm(text if fence else text.rsplit("\n",1)[0], ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)
+            AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;"""
+        text += "fence.proxy.async.shared::cta;" * fence
+        ptx.asm(text, ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)

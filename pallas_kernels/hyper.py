@@ -21,7 +21,6 @@ from pallas_kernels.quantize import to_bfloat16
 STREAMS, MIX = 4, 24
 _SUMS = 32
 """A token's partial sums: the projections, the squares, and spare places."""
-TUNE = {"blocks": 8}
 Streams = BFloat16[Array, "t 4 d"]
 
 
@@ -32,13 +31,11 @@ def expand_and_project(
     tokens, _, d = streams.shape
     height = min(64, tokens + -tokens % 8)
     tiles, chunks = pl.cdiv(tokens, height), d // 64
-    parts = max(n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= TUNE["blocks"] * target.multiprocessors()))
+    parts = max(n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= 8 * target.multiprocessors()))
     flat, (y, mix) = pad_to(lax.collapse(streams, 1), 0, height), pending or (None, None)
-    high = lax.reduce_precision(fn, 8, 7)  # Two bfloat16 terms hold 16 bits of each weight.
-    terms = jnp.concatenate([high, fn - high]).astype(jnp.bfloat16)
 
-    def body(flat: Ref, y: Ref, mix: Ref, terms: Ref, *refs: Ref) -> None:
-        *outputs, tile, own_terms, full = refs
+    def body(flat: Ref, y: Ref, mix: Ref, fn: Ref, *refs: Ref) -> None:
+        *outputs, tile, own_fn, terms, full = refs
         first, part = lax.div(lax.axis_index("block"), parts) * 64, lax.rem(lax.axis_index("block"), parts)
         rows, coefficients = pl.ds(first, height), _coefficients(mix, first) if pending else []
 
@@ -48,10 +45,14 @@ def expand_and_project(
                 columns = [pl.ds(i * d + start, 64) for i in range(STREAMS)]
                 for i in range(STREAMS):
                     plgpu.copy_gmem_to_smem(flat.at[rows, columns[i]], tile.at[i, :height], full)
-                    plgpu.copy_gmem_to_smem(terms.at[:, columns[i]], own_terms.at[i], full)
+                    plgpu.copy_gmem_to_smem(fn.at[:, columns[i]], own_fn.at[pl.ds(32 * i, MIX)], full)
                 if pending:
                     plgpu.copy_gmem_to_smem(y.at[rows, columns[0]], tile.at[STREAMS, :height], full)
                 plgpu.barrier_wait(full)
+                for half in (pl.ds(0, 64), pl.ds(64, 64)):  # Two bfloat16 terms hold 16 bits of each weight.
+                    weights = load(own_fn.at[half], MATRIX)
+                    terms[0, half] = weights.astype(jnp.bfloat16)
+                    terms[1, half] = (weights - to_bfloat16(weights)).astype(jnp.bfloat16)
                 values = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(tile.shape[0])]
                 if pending:
                     values = _expand(values, coefficients)
@@ -60,10 +61,10 @@ def expand_and_project(
                 for stream in values:
                     squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
                 plgpu.commit_smem()
-                for i in range(STREAMS):
-                    if pending:
-                        plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
-                    plgpu.wgmma(acc, tile.at[i], own_terms.at[i].transpose((1, 0)))
+                for i in range(STREAMS * bool(pending)):
+                    plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
+                for i, term in np.ndindex(STREAMS, 2):
+                    plgpu.wgmma(acc, tile.at[i], terms.at[term, pl.ds(32 * i, MIX)].transpose((1, 0)))
                 plgpu.wgmma_wait(0)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 return squares
@@ -71,20 +72,21 @@ def expand_and_project(
             squares = lax.fori_loop(0, chunks // parts, chunk, plgpu.layout_cast(jnp.zeros(64, jnp.float32), ROWS))
             return acc[...], squares
 
-        products, squares = pl.run_scoped(accumulate, accumulator(2 * MIX))
+        products, squares = pl.run_scoped(accumulate, accumulator(MIX))
         own = outputs[0].at[pl.ds(first, 64), part]
-        own[:, :MIX], own[:, MIX] = products[:, :MIX] + products[:, MIX:], squares
+        own[:, :MIX], own[:, MIX] = products, squares
         plgpu.wait_smem_to_gmem(0)
 
     scratch = [
         operand((STREAMS + bool(pending), 64, 64), jnp.bfloat16),
-        operand((STREAMS, 2 * MIX, 64), jnp.bfloat16),
+        operand((STREAMS * 32, 64), jnp.float32),
+        operand((2, STREAMS * 32, 64), jnp.bfloat16),
         plgpu.Barrier(num_arrivals=2 * STREAMS + bool(pending)),
     ]
     results = [jax.ShapeDtypeStruct((tiles * 64, parts, _SUMS), jnp.float32)]
     results += [jax.ShapeDtypeStruct(flat.shape, flat.dtype)] * bool(pending)
     kernel = launch(body, results, scratch, tiles * parts, 1, "hyper_expand")
-    sums, *new = kernel(flat, None if y is None else pad_to(y, 0, height), mix, terms)
+    sums, *new = kernel(flat, None if y is None else pad_to(y, 0, height), mix, fn)
     return new[0][:tokens].reshape(streams.shape) if new else streams, sums
 
 

@@ -25,11 +25,14 @@ from pallas_kernels.common import (
     operand,
     pad_to,
     product,
+    release,
 )
 
 HEADS, WIDTH, PAGE = 64, 128, 32
 _TOKENS, _STAGE, _SLOTS = 4, 128, 4
-TUNE = {"segment": 32, "tiles": 4, "keys": 2048}
+_SEGMENT = 32
+"""The least stages that a block takes, if there are so many."""
+TUNE = {"keys": 1024}
 
 
 def shared_scores(
@@ -50,14 +53,14 @@ def shared_scores(
     keys, scales = pad_to(keys, 0, _STAGE), pad_to(scales, 0, _STAGE)
     first = jnp.where(count > 0, start, len(keys)).reshape(-1, _TOKENS).min(axis=1) // _STAGE
     last = -(-jnp.where(count > 0, start + count, 0).reshape(-1, _TOKENS).max(axis=1) // _STAGE)
-    segments = -(-width // (_STAGE * TUNE["segment"]))
+    segments = -(-width // (_STAGE * _SEGMENT))
 
     def body(q: Ref, weights: Ref, keys: Ref, scales: Ref, ranges: Any, out: Ref, *scratch: Ref) -> None:
         (start, count, first, last), (own_q, ring, ring_scales, q_full, full, free) = ranges, scratch
         wg, block = lax.axis_index("wg"), lax.axis_index("block")
         group, segment = lax.rem(block, first.shape[0]), lax.div(block, first.shape[0])
         share = ceil_div(jnp.maximum(last[group] - first[group], 0), segments)
-        share = jnp.maximum(share, TUNE["segment"])
+        share = jnp.maximum(share, _SEGMENT)
         begin = first[group] + segment * share
         stages = jnp.minimum(last[group] - begin, share)
 
@@ -87,13 +90,11 @@ def shared_scores(
                         scores = _weigh(logits[:, j * HEADS : (j + 1) * HEADS], weight) * scale
                         _store(out.at[token], scores, (begin + i) * _STAGE + half * 64 - start, count)
 
-                pl.when(i + _SLOTS < stages)(lambda: plgpu.barrier_arrive(free.at[slot]))
+                pl.when(i + _SLOTS < stages)(lambda: release(free.at[slot]))
 
                 @pl.when((wg == 0) & (i > 0) & (i - 1 + _SLOTS < stages))
                 def _() -> None:
                     plgpu.barrier_wait(free.at[lax.rem(i - 1, _SLOTS)])
-                    if target.interpreting():  # It wants a fence even between reads and a copy over them.
-                        plgpu.commit_smem()
                     fetch(i - 1 + _SLOTS)
 
     scratch = [
@@ -120,7 +121,7 @@ def paged_scores(
     width: int,
 ) -> BFloat16[Array, "t width"]:
     """For MXFP4 keys in pages of 32, which go from memory to registers. Each `start` must be that of a page."""
-    tiles, span = TUNE["tiles"], min(TUNE["keys"], width)
+    span = min(TUNE["keys"], width)
     segments = -(-width // span)
     # Each of four threads loads one block of a key whole, and gives a word of it to each run of 32 columns.
     q = widen.interleave(q.reshape(-1, 4, 4, 8).swapaxes(1, 2).reshape(q.shape), 4)
@@ -131,23 +132,23 @@ def paged_scores(
         visible, first_page = count[token], lax.div(start[token] + begin, PAGE)
 
         def pages_of(i: Array) -> list[Array]:
-            return [table[jnp.minimum(first_page + 2 * tiles * i + j, table.shape[0] - 1)] for j in range(2 * tiles)]
+            return [table[jnp.minimum(first_page + 2 * i + j, table.shape[0] - 1)] for j in range(2)]
 
         @pl.when(begin < visible)
         def _() -> None:
             plgpu.copy_gmem_to_smem(q.at[token], own_q, q_full)
-            weight, first_pages = load(weights.at[token], COLUMNS) * widen.UNIT, pages_of(jnp.int32(0))
+            weight = load(weights.at[token], COLUMNS)
+            first = _fetch(codes, exponents, *pages_of(jnp.int32(0))), pages_of(jnp.int32(1))
             plgpu.barrier_wait(q_full)
 
-            def step(i: Array, pages: list[Array]) -> list[Array]:
-                fetched = [_fetch(codes, exponents, *pages[2 * j : 2 * j + 2]) for j in range(tiles)]
-                following = pages_of(i + 1)
-                for j, words in enumerate(fetched):
-                    scores = _weigh(product(widen.from_words(*words), own_q), weight)
-                    _store(out.at[token], scores, begin + (i * tiles + j) * 64, visible)
+            def step(i: Array, carry: Any) -> Any:
+                words, pages = carry
+                keys = widen.from_words(*words)
+                following = _fetch(codes, exponents, *pages), pages_of(i + 2)
+                _store(out.at[token], _weigh(product(keys, own_q), weight) * widen.UNIT, begin + i * 64, visible)
                 return following
 
-            lax.fori_loop(0, ceil_div(jnp.minimum(visible - begin, span), 64 * tiles), step, first_pages)
+            lax.fori_loop(0, ceil_div(jnp.minimum(visible - begin, span), 64), step, first)
 
     scratch = [operand((HEADS, WIDTH), q.dtype), plgpu.Barrier()]
     kernel = launch(body, jax.ShapeDtypeStruct((len(q), width), q.dtype), scratch, len(q) * segments, 1, "indexer_paged")

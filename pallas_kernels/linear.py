@@ -13,10 +13,10 @@ from jaxtyping import Array, BFloat16, Float32, Shaped
 from pallas_kernels import streamed, target, widen
 from pallas_kernels.common import MATRIX, ROWS, Ref, by_row, ceil_div, launch, load, operand, pad_to, product
 from pallas_kernels.quantize import power
-from pallas_kernels.streamed import BLOCK, Matrix, Tiles
+from pallas_kernels.streamed_loop import BLOCK, Matrix, Tiles, Tokens
 
 _TOKENS = 256
-TUNE = {"slots": 4, "stagings": 1, "pair": 2}
+_SLOTS = 4
 
 
 def widened(x: BFloat16[Array, "t groups in"], weight: Matrix) -> BFloat16[Array, "t groups out"]:
@@ -26,16 +26,16 @@ def widened(x: BFloat16[Array, "t groups in"], weight: Matrix) -> BFloat16[Array
     token = np.arange(tokens + -tokens % size).reshape(-1, size)
     rows = np.where(token < tokens, token * groups + np.arange(groups)[:, None, None], -1).reshape(-1, size)
     rows = np.pad(rows, ((0, 0), (0, -size % 64)), constant_values=-1)
-    table = [len(rows)], np.repeat(np.arange(groups), len(token)), np.full(len(rows), size), rows
-    tiles = Tiles(*(jnp.asarray(np.int32(part)) for part in table))
+    expert = np.repeat(np.arange(groups, dtype=np.int32), len(token)) if groups > 1 else None
+    tiles = Tiles(jnp.asarray(rows, jnp.int32), expert=None if expert is None else jnp.asarray(expert))
 
-    x, stages = widen.interleave(x.reshape(-1, width), 8), width // BLOCK
+    flat, stages = Tokens(widen.interleave(x.reshape(-1, width), 8)), width // BLOCK
     idle = target.multiprocessors() // (len(rows) * pl.cdiv(out, 2 * BLOCK))
     splits = max(n for n in range(1, stages + 1) if stages % n == 0 and (n == 1 or (n <= idle and size < 128)))
     if splits > 1:
-        y = streamed.split_matmul(x, weight, tiles, size, splits).sum(axis=1).swapaxes(1, 2).astype(x.dtype)
+        y = streamed.split_matmul(flat, weight, tiles, size, splits).sum(axis=1).swapaxes(1, 2).astype(x.dtype)
     else:
-        y = streamed.matmul(x, weight, tiles, (size,))
+        y = streamed.matmul(flat, weight, tiles, (size,))
     return y.reshape(groups, -1, out)[:, :tokens].swapaxes(0, 1)
 
 
@@ -44,14 +44,12 @@ def block_scaled(
 ) -> BFloat16[Array, "t out"]:
     """FP8 by FP8, with each run of 128 products scaled and then summed in float32. For long batches.
 
-    A persistent block takes tiles of 256 tokens by 128 outputs. Where it can, it has a partner with the neighbouring
-    outputs, and each loads half of the tokens for both.
+    A persistent block takes tiles of 256 tokens by 128 outputs. One warpgroup loads, and two compute in turn.
     """
     (tokens, _), (_, outputs, width) = codes.shape, weight.codes.shape
     codes, scales = pad_to(codes, 0, _TOKENS), pad_to(scales, 0, _TOKENS).T
-    pair, slots, stagings = TUNE["pair"] if outputs % (2 * BLOCK) == 0 else 1, TUNE["slots"], TUNE["stagings"]
-    steps, down, across = width // BLOCK, len(codes) // _TOKENS, outputs // (pair * BLOCK)
-    blocks = min(down * across, target.multiprocessors() // pair)
+    steps, down, across = width // BLOCK, len(codes) // _TOKENS, outputs // BLOCK
+    blocks = min(down * across, target.multiprocessors())
 
     def body(codes: Ref, scales: Ref, weight: Matrix, out: Ref, x: Ref, w: Ref, staging: Ref, full: Ref, free: Ref) -> None:
         block, wg = lax.axis_index("block"), lax.axis_index("wg")
@@ -59,18 +57,17 @@ def block_scaled(
 
         def tile(i: Array) -> tuple[Array, Array]:
             number = block + i * blocks
-            column = lax.div(number, down) * pair + (lax.axis_index("pair") if pair > 1 else 0)
-            return lax.rem(number, down) * _TOKENS, column
+            return lax.rem(number, down) * _TOKENS, lax.div(number, down)
 
         @pl.when(wg == 2)
         def _() -> None:
             plgpu.set_max_registers(24, action="decrease")
 
-            @pl.loop(0, count * steps + slots)  # The last rounds only outlive the partner's arrivals.
+            @pl.loop(0, count * steps + _SLOTS)  # The last rounds leave no phase unobserved.
             def _(step: Array) -> None:
-                (row, column), slot = tile(lax.div(step, steps)), lax.rem(step, slots)
-                inputs, shared = pl.ds(lax.rem(step, steps) * BLOCK, BLOCK), "pair" if pair > 1 else None
-                pl.when(step >= slots)(lambda: plgpu.barrier_wait(free.at[slot]))
+                (row, column), slot = tile(lax.div(step, steps)), lax.rem(step, _SLOTS)
+                inputs = pl.ds(lax.rem(step, steps) * BLOCK, BLOCK)
+                pl.when(step >= _SLOTS)(lambda: plgpu.barrier_wait(free.at[slot]))
 
                 @pl.when(step < count * steps)
                 def _() -> None:
@@ -78,7 +75,7 @@ def block_scaled(
                     plgpu.copy_gmem_to_smem(own, w.at[slot], full[0].at[slot])
                     for half in range(2):
                         own = codes.at[pl.ds(row + half * 128, 128), inputs]
-                        plgpu.copy_gmem_to_smem(own, x.at[slot, half], full[half].at[slot], collective_axes=shared)
+                        plgpu.copy_gmem_to_smem(own, x.at[slot, half], full[half].at[slot])
 
         def factors(i: Array, k: Array) -> Any:
             """Loaded a step ahead of their use."""
@@ -88,7 +85,7 @@ def block_scaled(
 
         def compute(i: Array, first: Any) -> Any:
             def step(k: Array, carry: Any) -> Any:
-                (totals, (halves, exponent)), slot, last = carry, lax.rem(i * steps + k, slots), k == steps - 1
+                (totals, (halves, exponent)), slot, last = carry, lax.rem(i * steps + k, _SLOTS), k == steps - 1
                 following = factors(i + last.astype(jnp.int32), jnp.where(last, 0, k + 1))
                 new = []
                 for half, (total, scale) in enumerate(zip(totals, halves, strict=True)):
@@ -105,8 +102,8 @@ def block_scaled(
             totals, following = lax.fori_loop(0, steps, step, ([zeros, zeros], first))
             row, column = tile(i)
             for half, total in enumerate(totals):
-                own = staging.at[wg, half % stagings]
-                plgpu.wait_smem_to_gmem(stagings - 1, wait_read_only=True)
+                own = staging.at[wg]
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 own[...] = total.astype(jnp.bfloat16)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(own, out.at[pl.ds(row + half * 128 + wg * 64, 64), pl.ds(column * BLOCK, BLOCK)])
@@ -118,13 +115,12 @@ def block_scaled(
             lax.fori_loop(0, count, compute, factors(jnp.int32(0), jnp.int32(0)))
             plgpu.wait_smem_to_gmem(0)
 
-    both: dict[str, Any] = {"num_arrivals": 2, "num_barriers": slots}
     scratch = [
-        operand((slots, 2, _TOKENS // 2, BLOCK), codes.dtype),
-        operand((slots, BLOCK, BLOCK), codes.dtype),
-        operand((2, stagings, 64, BLOCK), jnp.bfloat16),
-        (plgpu.Barrier(**both), plgpu.Barrier(num_barriers=slots)),
-        plgpu.ClusterBarrier(collective_axes=("pair",), **both) if pair > 1 else plgpu.Barrier(**both),
+        operand((_SLOTS, 2, _TOKENS // 2, BLOCK), codes.dtype),
+        operand((_SLOTS, BLOCK, BLOCK), codes.dtype),
+        operand((2, 64, BLOCK), jnp.bfloat16),
+        (plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS), plgpu.Barrier(num_barriers=_SLOTS)),
+        plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
     ]
     result = jax.ShapeDtypeStruct((len(codes), outputs), jnp.bfloat16)
-    return launch(body, result, scratch, blocks, 3, "block_scaled", paired=pair > 1)(codes, scales, weight)[:tokens]
+    return launch(body, result, scratch, blocks, 3, "block_scaled")(codes, scales, weight)[:tokens]

@@ -1,5 +1,7 @@
 """The routed experts: choosing them, and running each on its own tokens."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,13 +10,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, Float32, Int32, Shaped
 
 from pallas_kernels import streamed, widen
 from pallas_kernels.common import MATRIX, Ref, by_row, launch, load, pad_to
-from pallas_kernels.streamed import Matrix, Tiles
-
-TUNE = streamed.TUNE
+from pallas_kernels.streamed_loop import TUNE, Matrix, Tiles, Tokens
 
 
 def top_k(scores: Float32[Array, "t experts"], k: int) -> Int32[Array, "t k"]:
@@ -79,25 +79,52 @@ def _schedule(chosen: Int32[Array, " pairs"], experts: int, capacity: int) -> _S
 
 
 def routed_experts(
-    x: BFloat16[Array, "t d"],
+    codes: Shaped[Array, "t d"],
+    scales: Float32[Array, "t d/128"],
     chosen: Int32[Array, "t k"],
     gains: Float32[Array, "t k"],
-    w1: Matrix,
-    w3: Matrix,
-    w2: Matrix,
+    weights: Sequence[Matrix],
     limit: float,
 ) -> Float32[Array, "t d"]:
-    """Σ w2(gain · swiglu(w1 x, w3 x)) over each token's experts, of which -1 is none. `x` is rounded to FP8."""
-    sizes = tile_sizes(chosen.size, len(w1.codes))
-    used, expert, size, place = _schedule(chosen.ravel(), len(w1.codes), capacity := sizes[-1])
+    """Σ w2(gain · swiglu(w1 x, w3 x)) over each token's experts, of which -1 is none. `weights` is w1, w3 and w2."""
+    experts, bits = len(weights[0].codes), weights[0].bits
+    sizes = tile_sizes(chosen.size, experts)
+    used, expert, size, place = _schedule(chosen.ravel(), experts, capacity := sizes[-1])
     slots = len(size) * capacity
     pair = jnp.full(slots, -1).at[place].set(jnp.arange(chosen.size), mode="drop").reshape(-1, capacity)
+    token = pair // chosen.shape[1]
 
-    def tiles(rows: Array) -> Tiles:
-        return Tiles(used, expert, size, pad_to(jnp.where(pair >= 0, rows, -1), 1, 64, -1))
+    def run(x: Tokens, weights: Sequence[Matrix], sizes: tuple[int, ...]) -> Array:
+        def tiles(rows: Array) -> Tiles:
+            return Tiles(pad_to(jnp.where(pair >= 0, rows, -1), 1, 64, -1), expert, size, used)
 
-    x = widen.interleave(x, w1.bits)
-    hidden = streamed.swiglu(x, w1, w3, tiles(pair // chosen.shape[1]), sizes, gains.ravel()[pair], limit)
-    y = streamed.matmul(hidden.reshape(slots, -1), w2, tiles(jnp.arange(slots).reshape(pair.shape)), sizes)
+        hidden = streamed.swiglu(x, weights[0], weights[1], tiles(token), sizes, gains.ravel()[pair], limit)
+        return streamed.matmul(hidden, weights[2], tiles(jnp.arange(slots).reshape(pair.shape)), sizes)
+
+    def in_bfloat16(sizes: tuple[int, ...]) -> Array:
+        x = (codes.astype(jnp.float32) * jnp.repeat(scales, 128, axis=1)).astype(jnp.bfloat16)
+        return run(Tokens(widen.interleave(x, bits)), weights, sizes)
+
+    if bits == 4 and capacity > 64:
+        # Long batches run on the FP8 tensor cores if that is exact. The check reads 6% of the weights, and looks at
+        # the very ones that are used, however they came into the model.
+        tops, narrow = zip(*map(_span, weights), strict=True)
+
+        def in_fp8() -> Array:
+            x = Tokens(widen.interleave_fp8(codes), scales[token].swapaxes(1, 2))
+            return run(x, [w._replace(top=top) for w, top in zip(weights, tops, strict=True)], sizes)
+
+        y = lax.cond(jnp.stack(narrow).all(), in_fp8, lambda: in_bfloat16((64, capacity)))
+    else:
+        y = in_bfloat16(sizes)
     y, place = y.reshape(slots, -1), place.reshape(chosen.shape)
     return sum((y.at[own].get(mode="fill", fill_value=0).astype(jnp.float32) for own in place.T), jnp.float32(0))
+
+
+def _span(weight: Matrix) -> tuple[Int32[Array, "experts out"], Array]:
+    """Each row's largest exponent, and whether every row widens to FP8 under it."""
+    experts, out, blocks = weight.exponents.shape
+    words = lax.bitcast_convert_type(weight.exponents.reshape(experts, out, blocks // 4, 4), jnp.int32)
+    four = [words >> shift & 255 for shift in (0, 8, 16, 24)]  # XLA reduces bytes slowly.
+    most, least = functools.reduce(jnp.maximum, four).max(axis=2), functools.reduce(jnp.minimum, four).min(axis=2)
+    return most, (most - least <= widen.FP8_SPAN).all()

@@ -56,20 +56,6 @@ def start(tile: Ref, table: PackedRows, rows: Int32[Array, " 64"]) -> None:
     ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), *map(ptx.Global, table), ptx.Registers(rows, ROWS))
 
 
-def prefetch(table: PackedRows, rows: Int32[Array, " 64"]) -> None:
-    """Brings rows into the L2 cache."""
-    if target.interpreting():
-        return
-    text = ".reg .b32 quarter, row; .reg .b64 from; mov.u32 quarter, %tid.x; and.b32 quarter, quarter, 3;"
-    for half in range(2):
-        text += f"max.s32 row, ${3 + half}, 0;"
-        for operand, size in enumerate((448, 8, 128)):
-            text += f"""
-                mad.wide.u32 from, row, {size}, ${operand}; mad.wide.u32 from, quarter, {size // 4}, from;
-                prefetch.global.L2 [from];{"prefetch.global.L2 [from+56];" * (size == 448)}"""
-    ptx.asm(text, *map(ptx.Global, table), ptx.Registers(rows, ROWS))
-
-
 def finish(tile: Ref) -> None:
     """Waits for the copies, and widens them."""
     if target.interpreting():

@@ -51,6 +51,18 @@ def lookup(table: Ref, index: Int32[Array, " d"], step: int = 0, terms: int = 1)
     return ptx.asm(text, *operands, returns=_like(len(index), jnp.float32))
 
 
+def either(below: Ref, otherwise: Ref, sign: Int32[Array, ""]) -> Vector:
+    """Loads `below` if `sign` is negative, with no branch to hold up later loads. For 128 or 512 float32."""
+    if target.interpreting():
+        return jnp.where(sign < 0, below[...], otherwise[...])
+    run = below.shape[0] // 128
+    fetch = "ld.global.nc.f32 $0" if run == 1 else "ld.global.nc.v4.f32 {$0, $1, $2, $3}"
+    text = f"""
+        .reg .b32 t; .reg .b64 at; mov.u32 t, %tid.x; slct.b64.s32 at, ${run + 1}, ${run}, ${run + 2};
+        mad.wide.u32 at, t, {4 * run}, at; {fetch}, [at];"""
+    return ptx.asm(text, ptx.Global(below), ptx.Global(otherwise), sign, returns=_like(128 * run, jnp.float32))
+
+
 def put(out: Ref, x: Int32[Array, " d"], first: int = 0, step: int = 1, count: int | None = None) -> None:
     """The bits of `out[j]` become the low bits of `x[first + step · j]`. `step` is a power of two."""
     run, size, count = len(x) // 128, out.dtype.itemsize, count or out.shape[0]

@@ -62,15 +62,10 @@ def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array,
         if bits == 8:
             return _plain(codes.astype(jnp.float32), scales, bits)
         return _plain_fp4(codes, lax.dynamic_slice_in_dim(scales[...], first_scale + 2 * column, 2, 1))
-    text = f"""
-        {_TEMPORARIES} .reg .b32 lane, warp, at, row, w<4>, s0, s1;
-        mov.u32 lane, %tid.x; bfe.u32 warp, lane, 5, 2; and.b32 row, lane, 15; mad.lo.u32 row, warp, 16, row;
-        mad.lo.u32 row, row, 128, $16; bfe.u32 at, lane, 4, 1; and.b32 t, lane, 7; xor.b32 at, at, t;
-        mad.lo.u32 row, at, 16, row; shl.b32 at, $17, {5 if bits == 4 else 6}; xor.b32 row, row, at;"""
-    fetch = "\nldmatrix.sync.aligned.m8n8.x4.shared.b16 {w0, w1, w2, w3}, [row]; xor.b32 row, row, 32;"
+    text = _places(5 if bits == 4 else 6)
     if bits == 4:
-        text += f"{fetch} bfe.u32 at, lane, 2, 3; mad.lo.u32 at, warp, 16, at; mad.lo.u32 at, at, 16, $18;"
-        text += "add.u32 at, at, $19; mad.lo.u32 at, $17, 2, at;"
+        text += _FETCH + _EXPONENTS
+        text += "mad.lo.u32 at, $17, 2, at;"
         text += "ld.shared.u16 s0, [at]; ld.shared.u16 s1, [at+128];"
         for block, half in np.ndindex(2, 2):
             text += f"bfe.u32 t, s{half}, {8 * block}, 8; {_factor('t', bits)}"
@@ -79,9 +74,60 @@ def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array,
     else:
         text += _factor("$18", bits)
         for run, half in np.ndindex(4, 2):
-            text += fetch * (run % 2 == half == 0) + _fp8(f"w{2 * (run % 2) + half}", 4 * run + half)
+            text += _FETCH * (run % 2 == half == 0) + _fp8(f"w{2 * (run % 2) + half}", 4 * run + half)
         operands = (scales,)
     return ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), column, *operands, returns=_matrix(64))
+
+
+FP8_SPAN, FP8_UNIT = 11, 2.0**-6
+"""FP4 widens to normal FP8 numbers under one scale, which is `FP8_UNIT` times the largest, if no scale is more than
+`FP8_SPAN` octaves below that."""
+
+
+def interleave_fp8(x: Shaped[Array, "... k"]) -> Shaped[Array, "... k"]:
+    """Reorders the last axis as `fp8_from_tile` does."""
+    return x.reshape(-1, 4, 2, 4).swapaxes(1, 2).reshape(x.shape)
+
+
+def interleave_fp8_registers(x: Shaped[Array, "64 k"]) -> Shaped[Array, "64 k"]:
+    """`interleave_fp8`, from `word_layout(4)` to wgmma's layout for bytes."""
+    if target.interpreting():
+        return interleave_fp8(x)
+    count = x.shape[1] // 8
+    text = "".join(f"mov.b32 ${i}, ${count + (i & ~3 | i >> 1 & 1 | i << 1 & 2)};" for i in range(count))
+    return ptx.asm(text, ptx.Registers(x, word_layout(4)), returns=_bytes(x.shape[1]), pure=True)
+
+
+def fp8_from_tile(tile: Ref, scales: Ref, column: Array, first_scale: Array, top: Int32[Array, " 64"]) -> Array:
+    """The `column`-th run of 128 FP4 values as FP8, for rows whose largest exponents are `top`. See `from_tile`."""
+    if target.interpreting():
+        exponents = lax.dynamic_slice_in_dim(scales[...], first_scale + 4 * column, 4, 1).astype(jnp.int32)
+        factors = jnp.repeat(power(127 + exponents - top[:, None]) / FP8_UNIT, 32, axis=1)
+        values = _fp4_values(lax.dynamic_slice_in_dim(tile[...], column * 64, 64, 1))
+        return interleave_fp8((values * factors).astype(jnp.float8_e4m3fn))
+    text = _places(6) + _EXPONENTS + "mad.lo.u32 at, $17, 4, at; .reg .b32 low, high;"
+    for half in range(2):
+        text += f"""
+            ld.shared.b32 s{half}, [at+{128 * half}];
+            mad.lo.u32 s{half}, ${20 + half}, {-0x01010101}, s{half}; add.u32 s{half}, s{half}, {FP8_SPAN * 0x01010101};"""
+    # `low` and `high` list the eight magnitudes under this block's scale, and the codes pick from them.
+    for block, half in np.ndindex(4, 2):
+        word = f"w{2 * (block % 2) + half}"
+        text += _FETCH * (block % 2 == half == 0)
+        text += f"""
+            prmt.b32 t, s{half}, 0, {0x4440 + block}; mad.lo.u32 low, t, 0x08080800, 0x14100800;
+            mad.lo.u32 high, t, 0x08080808, 0x24201C18; and.b32 u, {word}, 0x77777777; shl.b32 factor, {word}, 4;"""
+        for upper, signs in enumerate((0x5140, 0x7362)):
+            result = f"${4 * block + 2 * upper + half}"
+            text += f"""{"shr.u32 u, u, 16;" * upper}
+                prmt.b32 {result}, low, high, u; prmt.b32 t, factor, {word}, {signs};
+                lop3.b32 {result}, {result}, t, 0x80808080, 0xF8;"""
+    operands = ptx.Shared(tile, swizzled(tile.dtype)), column, ptx.Shared(scales), first_scale, ptx.Registers(top, ROWS)
+    return ptx.asm(text, *operands, returns=_bytes(128))
+
+
+def _bytes(columns: int) -> Any:
+    return plgpu.ShapeDtypeStruct((64, columns), jnp.float8_e4m3fn, plgpu.Layout.WGMMA_8BIT)
 
 
 WORDS = plgpu.ShapeDtypeStruct((64, 16), jnp.int32, word_layout(8)), plgpu.ShapeDtypeStruct((64,), jnp.int32, ROWS)
@@ -102,11 +148,14 @@ def from_words(codes: Array, exponents: Array) -> BFloat16[Array, "64 128"]:
     return ptx.asm(text, *operands, returns=_matrix(128))
 
 
-def _plain_fp4(codes: Shaped[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
+def _fp4_values(codes: Shaped[Array, "64 bytes"]) -> Array:
     nibbles = lax.collapse(jnp.stack([codes & 15, codes >> 4 & 15], axis=2).astype(jnp.int32), 1)
     size = nibbles & 7
-    values = jnp.where(size < 2, size / 2, power(126 + size // 2) * (1 + size % 2 / 2)) * (1 - nibbles // 8 * 2)
-    return _plain(values, jnp.repeat(exponents, 32, axis=1), 4)
+    return jnp.where(size < 2, size / 2, power(126 + size // 2) * (1 + size % 2 / 2)) * (1 - nibbles // 8 * 2)
+
+
+def _plain_fp4(codes: Shaped[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
+    return _plain(_fp4_values(codes), jnp.repeat(exponents, 32, axis=1), 4)
 
 
 def _plain(values: Array, exponents: Int32[Array, "..."], bits: int) -> Array:
@@ -118,6 +167,18 @@ def _matrix(columns: int) -> Any:
 
 
 _TEMPORARIES = ".reg .b32 t, u, factor;"
+_FETCH = "\nldmatrix.sync.aligned.m8n8.x4.shared.b16 {w0, w1, w2, w3}, [row]; xor.b32 row, row, 32;"
+"""A word of each of this thread's two rows, from the next 16 bytes and from those after them."""
+_EXPONENTS = "bfe.u32 at, lane, 2, 3; mad.lo.u32 at, warp, 16, at; mad.lo.u32 at, at, 16, $18; add.u32 at, at, $19;"
+
+
+def _places(shift: int) -> str:
+    """Points `row` at byte `$17 << shift` of the row of the tile $16 that this thread names to ldmatrix."""
+    return f"""
+        {_TEMPORARIES} .reg .b32 lane, warp, at, row, w<4>, s0, s1;
+        mov.u32 lane, %tid.x; bfe.u32 warp, lane, 5, 2; and.b32 row, lane, 15; mad.lo.u32 row, warp, 16, row;
+        mad.lo.u32 row, row, 128, $16; bfe.u32 at, lane, 4, 1; and.b32 t, lane, 7; xor.b32 at, at, t;
+        mad.lo.u32 row, at, 16, row; shl.b32 at, $17, {shift}; xor.b32 row, row, at;"""
 
 
 def _factor(exponent: str, bits: int) -> str:

@@ -18,7 +18,7 @@ Checkpoint = Annotated[
 ]
 Preset = Annotated[str | None, typer.Option(help="Random weights instead: tiny (the default), flash or pro.", **_MODEL)]
 Layers = Annotated[int | None, typer.Option(help="Take only the first so many layers.", min=1, **_MODEL)]
-Numerics = Annotated[str, typer.Option(help="release (FP8 and FP4, as DeepSeek) or exact (float32).", **_MODEL)]
+Numerics = Annotated[str, typer.Option(help="release (FP8 and FP4, as DeepSeek), exact (float32) or mxfp8.", **_MODEL)]
 Backend = Annotated[str, typer.Option(help="auto, pallas (kernels, or an error) or xla (no kernels).", **_MODEL)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -32,6 +32,7 @@ class Format:
 FP8_WEIGHTS = Format(8, (128, 128))
 FP8_ACTIVATIONS = Format(8, (128,), floor=1e-4)
 FP8_ROWS = Format(8, (64,), floor=1e-4)
+MXFP8 = Format(8, (32,))
 MXFP4 = Format(4, (32,))
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from dsv4_jax import _checks
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, MXFP4, Format
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, MXFP4, MXFP8, Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Numerics:
 
 RELEASE = Numerics("release", jnp.bfloat16, packed=True, inputs=FP8_ACTIVATIONS, rows=FP8_ROWS, index=MXFP4)
 EXACT = Numerics("exact", jnp.float32)
-MODES = {mode.name: mode for mode in (RELEASE, EXACT)}
+# Dense weights keep the checkpoint's blocks: under MXFP8's finer ones they would have the very same values.
+HYBRID = dataclasses.replace(RELEASE, name="mxfp8", inputs=MXFP8)
+MODES = {mode.name: mode for mode in (RELEASE, EXACT, HYBRID)}
 
 
 def named(name: str) -> Numerics:

@@ -1,5 +1,6 @@
 """The compressor: one row for every 4 or 128 tokens, for attention or for the indexer."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -32,7 +33,10 @@ class Compressor(nnx.Module):
         self, x: Float[Array, "t hidden"], batch: Batch, state: CompressorState | None
     ) -> tuple[Keys, CompressorState | None]:
         """The rows that each token sees, the cache's included."""
-        groups, numerics, values, gates = batch.groups[self.ratio], self.spec.numerics, self.wkv(x), self.wgate(x)
+        groups, numerics = batch.groups[self.ratio], self.spec.numerics
+        # XLA would merge the two products, and then copy both the weights and the results.
+        values, x = jax.lax.optimization_barrier((self.wkv(x), x))
+        gates = self.wgate(x)
         inputs = Inputs(values, gates, groups.members, self.ape[...], self.norm.weight[...], groups.rotation)
         style = Style(self.for_indexer, numerics.index if self.for_indexer else numerics.rows, self.norm.eps)
         if state is None:

@@ -31,7 +31,8 @@ class Model(nnx.Module):
 
     Args:
         numerics: "release" is DeepSeek's arithmetic on packed weights, which get no gradient. "exact" is
-            float32 throughout, with no quantization, and every weight is a parameter.
+            float32 throughout, with no quantization, and every weight is a parameter. "mxfp8" is "release"
+            with the inputs of linears rounded in blocks of 32.
         backend: "auto" takes a kernel wherever one fits, "pallas" raises where none does, and "xla" takes none.
         mesh: must be None. A model lives on one device.
     """

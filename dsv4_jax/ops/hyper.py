@@ -72,8 +72,8 @@ def _sinkhorn(logits: Float32[Array, "t n n"], rounds: int, eps: float) -> Float
         return x / (x.sum(axis, keepdims=True) + eps)
 
     first = normalise(jax.nn.softmax(logits, axis=2) + eps, 1)
-    unroll = jax.default_backend() != "cpu"  # A loop costs a GPU launches; unrolling costs a CPU compile time.
-    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 2), 1), first, unroll=unroll)
+    # Unrolled, this runs faster on a GPU, but takes XLA some 20 seconds to compile.
+    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 2), 1), first)
 
 
 @functools.partial(jax.jit, static_argnames="constants")

@@ -54,9 +54,9 @@ def _stack(weight: Packed, groups: int) -> tuple[Array, ...]:
 
 
 def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
-    from pallas_kernels import linear, streamed
+    from pallas_kernels import linear, streamed_loop
 
-    lead, matrix = x.shape[:-1], streamed.Matrix(*_stack(weight, 1))
+    lead, matrix = x.shape[:-1], streamed_loop.Matrix(*_stack(weight, 1))
     x = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), x)
     if math.prod(lead) <= SHORT:
         return linear.widened(_rounded(x, inputs)[:, None], matrix).reshape(*lead, -1)
@@ -65,9 +65,9 @@ def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
 
 
 def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed) -> Float[Array, "t out"]:
-    from pallas_kernels import linear, streamed
+    from pallas_kernels import linear, streamed_loop
 
-    return linear.widened(x, streamed.Matrix(*_stack(weight, x.shape[1]))).reshape(len(x), -1)
+    return linear.widened(x, streamed_loop.Matrix(*_stack(weight, x.shape[1]))).reshape(len(x), -1)
 
 
 def linear(x: Input, weight: Weight, inputs: Format | None, backend: str) -> Float[Array, "... out"]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, fake_quantize
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, powers, quantize
 from dsv4_jax.formats.rows import gather
 from dsv4_jax.ops import dispatch, linear
 from dsv4_jax.ops.linear import Weight
@@ -115,10 +115,11 @@ def obstacle(experts: Experts, inputs: Format | None) -> str | None:
 def kernel(
     x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
 ) -> Float32[Array, "t d"]:
-    from pallas_kernels import moe, streamed
+    from pallas_kernels import moe, streamed_loop
 
-    w1, w3, w2 = (streamed.Matrix(w.codes, exponents(w.scales)) for w in experts if isinstance(w, Packed))
-    return moe.routed_experts(fake_quantize(x, inputs), routing.experts, routing.weights, w1, w3, w2, limit)
+    weights = [streamed_loop.Matrix(w.codes, exponents(w.scales)) for w in experts if isinstance(w, Packed)]
+    packed = quantize(x, FP8_ACTIVATIONS)
+    return moe.routed_experts(packed.codes, powers(packed.scales), routing.experts, routing.weights, weights, limit)
 
 
 def routed_experts(

@@ -80,11 +80,11 @@ def compile_for_h100(function, *args):
 
 
 def assert_compiles_cleanly(capfd, function, *args):
-    """No spill, no ignored setmaxnreg (C7507) and no serialised wgmma (C7510 and up), which ptxas only prints."""
+    """No spill, no ignored setmaxnreg and no serialised wgmma, which ptxas only prints."""
     compiled = compile_for_h100(function, *args)
     log = "".join(capfd.readouterr())
     spills = re.findall(r"(\d+) bytes spill", log)
     assert spills, "ptxas did not run"
     assert set(spills) == {"0"}, log
-    assert not re.search(r"C75\d\d", log), log
+    assert not re.search("serialized|ignored", log), log
     return compiled

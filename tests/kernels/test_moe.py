@@ -15,14 +15,14 @@ experts_on = functools.partial(moe.routed_experts, limit=10.0, inputs=FP8_ACTIVA
 on_kernel = functools.partial(experts_on, backend="pallas")
 
 
-def case(tokens, count, hit, hidden, inner, format):
-    """Only the last `hit` experts get tokens, some pairs have no expert, and neighbouring scales lie 2^12 apart."""
+def case(tokens, count, hit, hidden, inner, format, apart=12):
+    """Only the last `hit` experts get tokens, some pairs have no expert, and neighbouring scales lie far apart."""
     rng = np.random.default_rng(tokens)
 
     def weight(seed, *shape):
         packed = packed_normal(jax.random.key(seed), 4 * shape[1] ** -0.5, (count, *shape), format)
         lower = jax.random.bernoulli(jax.random.key(seed), 0.3, packed.scales.shape)
-        return Packed(packed.codes, packed.scales - 12 * lower.astype(jnp.uint8), format)
+        return Packed(packed.codes, packed.scales - apart * lower.astype(jnp.uint8), format)
 
     chosen = rng.integers(count - hit, count, (tokens, 3), np.int32)
     chosen[1::5, 1] = -1
@@ -38,7 +38,7 @@ def check(got, args):
     assert errors.max() <= 5e-2
 
 
-@pytest.mark.parametrize("sizes", [(9, 6, 2, 768, 256, MXFP4), (30, 3, 2, 128, 256, FP8_WEIGHTS)])
+@pytest.mark.parametrize("sizes", [(9, 6, 2, 768, 256, MXFP4), (30, 3, 2, 128, 256, FP8_WEIGHTS), (35, 2, 1, 256, 256, MXFP4, 8)])
 def test_interpreted(sizes):
     args = case(*sizes)
     with interpreted():
@@ -82,6 +82,8 @@ def test_routing_compiles(capfd):
         (301, 32, 20, 7168, 3072, MXFP4),
         (1777, 40, 37, 1024, 512, MXFP4),
         (2049, 16, 1, 512, 256, MXFP4),
+        (1777, 40, 37, 1024, 512, MXFP4, 8),
+        (2049, 16, 1, 7168, 768, MXFP4, 0),
         (7, 16, 16, 384, 128, FP8_WEIGHTS),
         (1001, 24, 17, 1024, 512, FP8_WEIGHTS),
         (5, 384, 3, 4096, 3072, MXFP4),  # Weights past 2^31 bytes.
