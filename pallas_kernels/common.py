@@ -30,14 +30,19 @@ def accumulator(columns: int) -> Any:
     return plgpu.WGMMAAccumulatorRef((64, columns), jnp.float32)
 
 
-def product(left: Ref | Array, right: Ref) -> Array:
-    """left · rightᵀ, once it is done."""
+def product_and(left: Ref | Array, right: Ref, meanwhile: Callable[[], Any]) -> tuple[Array, Any]:
+    """left · rightᵀ, and the result of what ran while the tensor cores worked on it."""
 
-    def multiply(acc: Ref) -> Array:
+    def multiply(acc: Ref) -> tuple[Array, Any]:
         plgpu.wgmma(acc, left, right.transpose((1, 0)))
-        return acc[...]
+        other = meanwhile()
+        return acc[...], other
 
     return pl.run_scoped(multiply, accumulator(right.shape[0]))
+
+
+def product(left: Ref | Array, right: Ref) -> Array:
+    return product_and(left, right, lambda: None)[0]
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:

@@ -33,6 +33,11 @@ def expand_and_project(
     tiles, chunks = pl.cdiv(tokens, height), d // 64
     parts = max(n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= 8 * target.multiprocessors()))
     flat, (y, mix) = pad_to(lax.collapse(streams, 1), 0, height), pending or (None, None)
+    # Two bfloat16 terms hold 16 bits of each weight. A single tile splits them itself, which saves it a launch.
+    presplit = tiles > 1
+    if presplit:
+        high = lax.reduce_precision(fn, 8, 7)
+        fn = jnp.concatenate([high, fn - high]).astype(jnp.bfloat16)
 
     def body(flat: Ref, y: Ref, mix: Ref, fn: Ref, *refs: Ref) -> None:
         *outputs, tile, own_fn, terms, full = refs
@@ -45,27 +50,29 @@ def expand_and_project(
                 columns = [pl.ds(i * d + start, 64) for i in range(STREAMS)]
                 for i in range(STREAMS):
                     plgpu.copy_gmem_to_smem(flat.at[rows, columns[i]], tile.at[i, :height], full)
-                    plgpu.copy_gmem_to_smem(fn.at[:, columns[i]], own_fn.at[pl.ds(32 * i, MIX)], full)
+                    own = terms.at[i] if presplit else own_fn.at[pl.ds(32 * i, MIX)]
+                    plgpu.copy_gmem_to_smem(fn.at[:, columns[i]], own, full)
                 if pending:
                     plgpu.copy_gmem_to_smem(y.at[rows, columns[0]], tile.at[STREAMS, :height], full)
                 plgpu.barrier_wait(full)
-                for half in (pl.ds(0, 64), pl.ds(64, 64)):  # Two bfloat16 terms hold 16 bits of each weight.
+                for half in () if presplit else (pl.ds(0, 64), pl.ds(64, 64)):
                     weights = load(own_fn.at[half], MATRIX)
                     terms[0, half] = weights.astype(jnp.bfloat16)
                     terms[1, half] = (weights - to_bfloat16(weights)).astype(jnp.bfloat16)
-                values = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(tile.shape[0])]
                 if pending:
-                    values = _expand(values, coefficients)
-                    for j, stream in enumerate(values):
+                    for j, stream in enumerate(_expand(tile, coefficients)):
                         tile[j] = stream
-                for stream in values:
-                    squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
                 plgpu.commit_smem()
                 for i in range(STREAMS * bool(pending)):
                     plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
                 for i, term in np.ndindex(STREAMS, 2):
-                    plgpu.wgmma(acc, tile.at[i], terms.at[term, pl.ds(32 * i, MIX)].transpose((1, 0)))
+                    own = terms.at[i, pl.ds(MIX * term, MIX)] if presplit else terms.at[term, pl.ds(32 * i, MIX)]
+                    plgpu.wgmma(acc, tile.at[i], own.transpose((1, 0)))
                 plgpu.wgmma_wait(0)
+                for i in range(STREAMS):  # Loaded again, as keeping them would spill.
+                    squares += jnp.square(plgpu.load(tile.at[i], layout=MATRIX).astype(jnp.float32)).sum(axis=1)
+                if target.interpreting():  # It wants a fence even between reads and a copy over them.
+                    plgpu.commit_smem()
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 return squares
 
@@ -75,12 +82,13 @@ def expand_and_project(
         products, squares = pl.run_scoped(accumulate, accumulator(MIX))
         own = outputs[0].at[pl.ds(first, 64), part]
         own[:, :MIX], own[:, MIX] = products, squares
-        plgpu.wait_smem_to_gmem(0)
+        if target.interpreting():  # On a GPU, the kernel's end waits for the writes.
+            plgpu.wait_smem_to_gmem(0)
 
     scratch = [
         operand((STREAMS + bool(pending), 64, 64), jnp.bfloat16),
-        operand((STREAMS * 32, 64), jnp.float32),
-        operand((2, STREAMS * 32, 64), jnp.bfloat16),
+        () if presplit else operand((STREAMS * 32, 64), jnp.float32),
+        operand((STREAMS, 2 * MIX, 64) if presplit else (2, STREAMS * 32, 64), jnp.bfloat16),
         plgpu.Barrier(num_arrivals=2 * STREAMS + bool(pending)),
     ]
     results = [jax.ShapeDtypeStruct((tiles * 64, parts, _SUMS), jnp.float32)]
@@ -90,9 +98,9 @@ def expand_and_project(
     return new[0][:tokens].reshape(streams.shape) if new else streams, sums
 
 
-def _expand(old: list[Array], coefficients: Any) -> list[Array]:
+def _expand(tile: Ref, coefficients: Any) -> list[Array]:
     """The new streams from the old ones and the output, 8 columns at a time, which keeps few of them in float32."""
-    runs = []
+    old, runs = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(STREAMS + 1)], []
     for start in range(0, 64, 8):
         *streams, y = (x[:, start : start + 8].astype(jnp.float32) for x in old)
         new = [y * by_row(coefficients[j], 8) for j in range(STREAMS)]
@@ -163,7 +171,8 @@ def _sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
         return combine(combine(x, a), combine(b, c))
 
     def normalise(x: Array, line: tuple[int, ...]) -> Array:
-        return x * (1 / (over(x, line) + eps))
+        root = lax.rsqrt(over(x, line) + eps)  # A division would check its range, in a chain of 39.
+        return x * root * root
 
     x = jnp.exp(logits - over(logits, row, jnp.maximum))
     x = normalise(x / over(x, row) + eps, column)

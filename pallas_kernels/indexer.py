@@ -32,7 +32,7 @@ HEADS, WIDTH, PAGE = 64, 128, 32
 _TOKENS, _STAGE, _SLOTS = 4, 128, 4
 _SEGMENT = 32
 """The least stages that a block takes, if there are so many."""
-TUNE = {"keys": 1024}
+_PAGED_SEGMENT = 1024
 
 
 def shared_scores(
@@ -121,7 +121,7 @@ def paged_scores(
     width: int,
 ) -> BFloat16[Array, "t width"]:
     """For MXFP4 keys in pages of 32, which go from memory to registers. Each `start` must be that of a page."""
-    span = min(TUNE["keys"], width)
+    span = min(_PAGED_SEGMENT, width)
     segments = -(-width // span)
     # Each of four threads loads one block of a key whole, and gives a word of it to each run of 32 columns.
     q = widen.interleave(q.reshape(-1, 4, 4, 8).swapaxes(1, 2).reshape(q.shape), 4)

@@ -40,14 +40,14 @@ def widened(x: BFloat16[Array, "t groups in"], weight: Matrix) -> BFloat16[Array
 
 
 def block_scaled(
-    codes: Shaped[Array, "t in"], scales: Float32[Array, "t blocks"], weight: Matrix
+    codes: Shaped[Array, "t in"], scales: Float32[Array, "in/128 t"], weight: Matrix
 ) -> BFloat16[Array, "t out"]:
     """FP8 by FP8, with each run of 128 products scaled and then summed in float32. For long batches.
 
     A persistent block takes tiles of 256 tokens by 128 outputs. One warpgroup loads, and two compute in turn.
     """
     (tokens, _), (_, outputs, width) = codes.shape, weight.codes.shape
-    codes, scales = pad_to(codes, 0, _TOKENS), pad_to(scales, 0, _TOKENS).T
+    codes, scales = pad_to(codes, 0, _TOKENS), pad_to(scales, 1, _TOKENS)
     steps, down, across = width // BLOCK, len(codes) // _TOKENS, outputs // BLOCK
     blocks = min(down * across, target.multiprocessors())
 

@@ -1,7 +1,7 @@
 """The routed experts: choosing them, and running each on its own tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32, Int32, Shaped
+from jaxtyping import Array, BFloat16, Float32, Int32
 
-from pallas_kernels import streamed, widen
+from pallas_kernels import activations, streamed, widen
 from pallas_kernels.common import MATRIX, Ref, by_row, launch, load, pad_to
 from pallas_kernels.streamed_loop import TUNE, Matrix, Tiles, Tokens
 
@@ -79,14 +79,17 @@ def _schedule(chosen: Int32[Array, " pairs"], experts: int, capacity: int) -> _S
 
 
 def routed_experts(
-    codes: Shaped[Array, "t d"],
-    scales: Float32[Array, "t d/128"],
+    x: BFloat16[Array, "t d"],
+    rounded: Callable[[Array], Array],
     chosen: Int32[Array, "t k"],
     gains: Float32[Array, "t k"],
     weights: Sequence[Matrix],
     limit: float,
 ) -> Float32[Array, "t d"]:
-    """Σ w2(gain · swiglu(w1 x, w3 x)) over each token's experts, of which -1 is none. `weights` is w1, w3 and w2."""
+    """Σ w2(gain · swiglu(w1 x, w3 x)) over each token's experts, of which -1 is none.
+
+    `weights` is w1, w3 and w2. `rounded` rounds x to FP8, which XLA fuses with its neighbours for a short batch.
+    """
     experts, bits = len(weights[0].codes), weights[0].bits
     sizes = tile_sizes(chosen.size, experts)
     used, expert, size, place = _schedule(chosen.ravel(), experts, capacity := sizes[-1])
@@ -102,8 +105,7 @@ def routed_experts(
         return streamed.matmul(hidden, weights[2], tiles(jnp.arange(slots).reshape(pair.shape)), sizes)
 
     def in_bfloat16(sizes: tuple[int, ...]) -> Array:
-        x = (codes.astype(jnp.float32) * jnp.repeat(scales, 128, axis=1)).astype(jnp.bfloat16)
-        return run(Tokens(widen.interleave(x, bits)), weights, sizes)
+        return run(Tokens(widen.interleave(rounded(x), bits)), weights, sizes)
 
     if bits == 4 and capacity > 64:
         # Long batches run on the FP8 tensor cores if that is exact. The check reads 6% of the weights, and looks at
@@ -111,10 +113,11 @@ def routed_experts(
         tops, narrow = zip(*map(_span, weights), strict=True)
 
         def in_fp8() -> Array:
-            x = Tokens(widen.interleave_fp8(codes), scales[token].swapaxes(1, 2))
-            return run(x, [w._replace(top=top) for w, top in zip(weights, tops, strict=True)], sizes)
+            codes, scales = activations.to_fp8(x, interleaved=True)
+            own = Tokens(codes, scales.T[token].swapaxes(1, 2))
+            return run(own, [w._replace(top=top) for w, top in zip(weights, tops, strict=True)], sizes)
 
-        y = lax.cond(jnp.stack(narrow).all(), in_fp8, lambda: in_bfloat16((64, capacity)))
+        y = lax.cond(jnp.stack(narrow).all(), in_fp8, lambda: in_bfloat16((capacity,)))
     else:
         y = in_bfloat16(sizes)
     y, place = y.reshape(slots, -1), place.reshape(chosen.shape)

@@ -1,12 +1,14 @@
 """Power-of-two scales inside a kernel, by the rule of the released arithmetic."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels import ptx, target
-from pallas_kernels.common import MATRIX
+from pallas_kernels.common import MATRIX, by_row
 
 FP8_LARGEST, FP8_FLOOR = 448.0, 1e-4
 
@@ -34,6 +36,13 @@ def to_bfloat16(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
         for i in range(0, count, 2)
     )
     return ptx.asm(text, ptx.Registers(x, MATRIX), returns=plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX), pure=True)
+
+
+def to_fp8(x: BFloat16[Array, "64 128"], layout: Any) -> tuple[Array, BFloat16, Float32[Array, " 64"]]:
+    """The codes of a linear's input, and each row's scale."""
+    x = x.astype(jnp.float32)
+    own = exponent(jnp.abs(x).max(axis=1), FP8_LARGEST, FP8_FLOOR)
+    return (x * plgpu.layout_cast(by_row(power(254 - own), 128), layout)).astype(jnp.float8_e4m3fn), power(own)
 
 
 def to_fp4(x: Float32[Array, "..."]) -> tuple[Float32[Array, "..."], Int32[Array, "..."]]:

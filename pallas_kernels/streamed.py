@@ -156,19 +156,16 @@ def _compute(
 def _round_out(plan: Plan, staged: list[Ref], rounded: Any, out: list[Ref], chunk: Array, column: Array) -> None:
     """Rounds 64 staged tokens to FP8, over both warpgroups' channels, and writes them."""
     layout, height = widen.word_layout(plan.bits), min(64, plan.capacity)
-    halves = [load(ref, layout).astype(jnp.float32) for ref in staged]
-    amax = jnp.maximum(*map(jnp.abs, halves)).max(axis=1)
-    exponent = quantize.exponent(amax, quantize.FP8_LARGEST, quantize.FP8_FLOOR)
-    down, up = (plgpu.layout_cast(by_row(quantize.power(e), 64), layout) for e in (254 - exponent, exponent))
-    codes, rows = [(half * down).astype(jnp.float8_e4m3fn) for half in halves], pl.ds(chunk * 64, height)
+    codes, scales = quantize.to_fp8(jnp.concatenate([load(ref, layout) for ref in staged], axis=1), layout)
+    rows = pl.ds(chunk * 64, height)
     if plan.fp8:
-        out[1][column, rows] = quantize.power(exponent)
-        rounded[...] = widen.interleave_fp8_registers(jnp.concatenate(codes, axis=1))
+        out[1][column, rows], rounded[...] = scales, widen.interleave_fp8_registers(codes)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(rounded, out[0].at[rows, pl.ds(column * BLOCK, BLOCK)])
         return
-    for ref, half in zip(staged, codes, strict=True):
-        ref[...] = widen.interleave_registers((half.astype(jnp.float32) * up).astype(jnp.bfloat16), plan.bits)
+    values = (codes.astype(jnp.float32) * plgpu.layout_cast(by_row(scales, BLOCK), layout)).astype(jnp.bfloat16)
+    for half, ref in enumerate(staged):
+        ref[...] = widen.interleave_registers(values[:, half * 64 : (half + 1) * 64], plan.bits)
     plgpu.commit_smem()
     for half, ref in enumerate(staged):
         plgpu.copy_smem_to_gmem(ref.at[:height], out[0].at[rows, pl.ds(column * BLOCK + half * 64, 64)])

@@ -29,13 +29,13 @@ from pallas_kernels.common import (
     by_row,
     load,
     operand,
-    product,
+    product_and,
     release,
 )
 from pallas_kernels.quantize import power
 
 BLOCK = 128
-TUNE = {"w": 3, "x": 4, "w16": 4, "sizes": (32, 64, 96, 112, 128)}
+TUNE = {"w": 3, "x": 4, "ahead": 0, "sizes": (32, 64, 96, 112, 128)}
 
 
 class Matrix(NamedTuple):
@@ -120,7 +120,7 @@ class Plan:
     def w_slots(self) -> int:
         if self.capacity > 64:
             return TUNE["w"] if self.fp8 else 2
-        return TUNE["w16"] if self.capacity == 16 else 4
+        return 4
 
     @property
     def x_slots(self) -> int:
@@ -277,23 +277,31 @@ def _in_fp8(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: Item, 
     def stage(k: Array, totals: list[Array]) -> list[Array]:
         slot, first_scale = _open_stage(plan, ring, item, k)
 
-        def run(j: Array, totals: list[Array]) -> list[Array]:
-            step, new = (item.before + k) * plan.x_steps + j, []
-            x_slot = lax.rem(step, plan.x_slots)
-            for part, (total, top) in enumerate(zip(totals, tops, strict=True)):
-                codes, scales = (ref.at[slot, part, pl.ds(first_row, 64)] for ref in (ring.codes, ring.exponents))
-                left = widen.fp8_from_tile(codes, scales, j, first_scale, top)
+        def operand_of(j: Any, part: int) -> Array:
+            codes, scales = (ref.at[slot, part, pl.ds(first_row, 64)] for ref in (ring.codes, ring.exponents))
+            return widen.fp8_from_tile(codes, scales, jnp.int32(j), first_scale, tops[part])
+
+        def run(order: list[tuple[Any, int]], totals: list[Array], ahead: bool) -> list[Array]:
+            totals, left = list(totals), None
+            for (j, part), following in zip(order, [*order[1:], None], strict=True):
+                step = (item.before + k) * plan.x_steps + j
+                x_slot, left = lax.rem(step, plan.x_slots), operand_of(j, part) if left is None else left
                 if part == 0:
                     plgpu.barrier_wait(ring.x_full.at[x_slot])
-                # Waiting again for the second part keeps ptxas from starting both products at once, which would spill.
+                # A wait for the second part too keeps ptxas from starting both products at once, which would spill.
                 gather.wait(ring.landed, x_slot, lax.div(step, plan.x_slots), fence=part == 0)
-                products = product(left, ring.x.at[x_slot, 0, :n])
-                total += products * by_column(load(ring.x_scales.at[x_slot, :n], COLUMNS), 64)
-                new.append(lax.optimization_barrier(total))
-            release(ring.x_free.at[x_slot])
-            return new
+                meanwhile = functools.partial(operand_of, *following) if following and ahead else lambda: None
+                products, left = product_and(left, ring.x.at[x_slot, 0, :n], meanwhile)
+                scaled = products * by_column(load(ring.x_scales.at[x_slot, :n], COLUMNS), 64)
+                totals[part] = lax.optimization_barrier(totals[part] + scaled)
+                if part == 1:
+                    release(ring.x_free.at[x_slot])
+            return totals
 
-        totals = lax.fori_loop(0, plan.x_steps, run, totals)
+        if n <= TUNE["ahead"]:  # There are registers to widen the next operand under this product.
+            totals = run([(j, part) for j in range(plan.x_steps) for part in range(2)], totals, ahead=True)
+        else:
+            totals = lax.fori_loop(0, plan.x_steps, lambda j, totals: run([(j, 0), (j, 1)], totals, False), totals)
         release(ring.w_free.at[slot])
         return totals
 

@@ -169,7 +169,8 @@ def _embed(embed: Dense, tokens: Int[Array, " t"], streams: int) -> Streams:
 
 @jax.jit
 def _logits(collapse: HyperHead, norm: Norm, head: Dense, streams: Streams, failed: Bool[Array, " b"]) -> Logits:
-    logits = head(norm(collapse(streams)))
+    # For a single token on a GPU, XLA would fuse the test for failure into the head, and then reject its own fusion.
+    logits = jax.lax.optimization_barrier(head(norm(collapse(streams))))
     return jnp.where(failed[:, None, None], jnp.nan, logits.reshape(len(failed), -1, logits.shape[1]))
 
 

@@ -54,14 +54,14 @@ def _stack(weight: Packed, groups: int) -> tuple[Array, ...]:
 
 
 def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
-    from pallas_kernels import linear, streamed_loop
+    from pallas_kernels import activations, linear, streamed_loop
 
     lead, matrix = x.shape[:-1], streamed_loop.Matrix(*_stack(weight, 1))
     x = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), x)
     if math.prod(lead) <= SHORT:
         return linear.widened(_rounded(x, inputs)[:, None], matrix).reshape(*lead, -1)
-    x = x if isinstance(x, Packed) else blocks.quantize(x, inputs)
-    return linear.block_scaled(x.codes, blocks.powers(x.scales), matrix).reshape(*lead, -1)
+    codes, scales = (x.codes, blocks.powers(x.scales).T) if isinstance(x, Packed) else activations.to_fp8(x)
+    return linear.block_scaled(codes, scales, matrix).reshape(*lead, -1)
 
 
 def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed) -> Float[Array, "t out"]:

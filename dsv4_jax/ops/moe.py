@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, powers, quantize
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, fake_quantize
 from dsv4_jax.formats.rows import gather
 from dsv4_jax.ops import dispatch, linear
 from dsv4_jax.ops.linear import Weight
@@ -118,8 +118,8 @@ def kernel(
     from pallas_kernels import moe, streamed_loop
 
     weights = [streamed_loop.Matrix(w.codes, exponents(w.scales)) for w in experts if isinstance(w, Packed)]
-    packed = quantize(x, FP8_ACTIVATIONS)
-    return moe.routed_experts(packed.codes, powers(packed.scales), routing.experts, routing.weights, weights, limit)
+    rounded = functools.partial(fake_quantize, format=inputs)
+    return moe.routed_experts(x, rounded, routing.experts, routing.weights, weights, limit)
 
 
 def routed_experts(

@@ -34,7 +34,7 @@ def case(tokens, count, hit, hidden, inner, format, apart=12):
 def check(got, args):
     # A sum in another order can move a hidden value to the next FP8, which shows in that token alone.
     errors = error(got, experts_on(*args, backend="xla"), axis=1)
-    assert np.median(errors) <= 2e-3
+    assert np.median(errors) <= 2e-3, (np.median(errors), errors.max())
     assert errors.max() <= 5e-2
 
 
