@@ -223,7 +223,9 @@ def _load(plan: _Plan, s: _Scratch, q: Ref, lists: Any) -> None:
             return iota(TILE, ROWS) + k * TILE
         return load(picks.at[jnp.minimum(k, picks.shape[0] - 1)], ROWS)
 
-    def load_rows(step: Array, table: Ref, start: Any, count: Array, picks: Ref | None, span: Any, first: Array) -> Array:
+    def load_rows(
+        step: Array, table: Ref, start: Any, count: Array, picks: Ref | None, span: Any, first: Array
+    ) -> Array:
         def tile(k: Array, offsets: Array) -> Array:
             following = offsets_of(picks, k + 1)  # On its way while this tile waits for its slot.
             entries = jnp.where((iota(TILE, ROWS) < count - k * TILE) & (offsets >= 0), start + offsets, -1)

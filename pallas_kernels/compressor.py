@@ -41,7 +41,7 @@ def compress(
         group = lax.axis_index("block")
 
         def row() -> tuple[Array, Array, Array]:
-            x = to_bfloat16(_pool(*projected, members.at[group], ape, d))
+            x = to_bfloat16(_pool(projected[0], projected[1], projected[2], members.at[group], ape, d))
             x = x * lax.rsqrt((x * x).sum() / d + eps) * load(weight, vectors.layout(d)).astype(jnp.float32)
             x = to_bfloat16(_rotate(to_bfloat16(x), *(part.at[group] for part in rotation)))
             return _round(to_bfloat16(_hadamard(x, refs[-1])) if d == 128 else x)

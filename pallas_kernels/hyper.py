@@ -4,6 +4,7 @@ The first adds the previous sublayer's output and projects the result. The secon
 and collapses the streams to the next sublayer's normed input. A mix is 24 numbers a token: pre, post and comb.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -25,13 +26,17 @@ Streams = BFloat16[Array, "t 4 d"]
 
 
 def expand_and_project(
-    streams: Streams, pending: tuple[BFloat16[Array, "t d"], Float32[Array, "t 24"]] | None, fn: Float32[Array, "24 4*d"]
+    streams: Streams,
+    pending: tuple[BFloat16[Array, "t d"], Float32[Array, "t 24"]] | None,
+    fn: Float32[Array, "24 4*d"],
 ) -> tuple[Streams, Float32[Array, "padded parts 32"]]:
     """The streams after the pending output and mix, and sums over parts of their columns."""
     tokens, _, d = streams.shape
     height = min(64, tokens + -tokens % 8)
     tiles, chunks = pl.cdiv(tokens, height), d // 64
-    parts = max(n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= 8 * target.multiprocessors()))
+    parts = max(
+        n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= 8 * target.multiprocessors())
+    )
     flat, (y, mix) = pad_to(lax.collapse(streams, 1), 0, height), pending or (None, None)
     # Two bfloat16 terms hold 16 bits of each weight. A single tile splits them itself, which saves it a launch.
     presplit = tiles > 1
@@ -59,29 +64,29 @@ def expand_and_project(
                     weights = load(own_fn.at[half], MATRIX)
                     terms[0, half] = weights.astype(jnp.bfloat16)
                     terms[1, half] = (weights - to_bfloat16(weights)).astype(jnp.bfloat16)
+                values = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(tile.shape[0])]
                 if pending:
-                    for j, stream in enumerate(_expand(tile, coefficients)):
+                    values = _expand(values, coefficients)
+                    for j, stream in enumerate(values):
                         tile[j] = stream
+                for stream in values:
+                    squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
                 plgpu.commit_smem()
-                for i in range(STREAMS * bool(pending)):
-                    plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
-                for i, term in np.ndindex(STREAMS, 2):
-                    own = terms.at[i, pl.ds(MIX * term, MIX)] if presplit else terms.at[term, pl.ds(32 * i, MIX)]
-                    plgpu.wgmma(acc, tile.at[i], own.transpose((1, 0)))
+                for i in range(STREAMS):
+                    if pending:
+                        plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
+                    for own in [terms.at[i]] if presplit else [terms.at[n, pl.ds(32 * i, MIX)] for n in range(2)]:
+                        plgpu.wgmma(acc, tile.at[i], own.transpose((1, 0)))
                 plgpu.wgmma_wait(0)
-                for i in range(STREAMS):  # Loaded again, as keeping them would spill.
-                    squares += jnp.square(plgpu.load(tile.at[i], layout=MATRIX).astype(jnp.float32)).sum(axis=1)
-                if target.interpreting():  # It wants a fence even between reads and a copy over them.
-                    plgpu.commit_smem()
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 return squares
 
             squares = lax.fori_loop(0, chunks // parts, chunk, plgpu.layout_cast(jnp.zeros(64, jnp.float32), ROWS))
             return acc[...], squares
 
-        products, squares = pl.run_scoped(accumulate, accumulator(MIX))
+        products, squares = pl.run_scoped(accumulate, accumulator((1 + presplit) * MIX))
         own = outputs[0].at[pl.ds(first, 64), part]
-        own[:, :MIX], own[:, MIX] = products, squares
+        own[:, :MIX], own[:, MIX] = products[:, :MIX] + products[:, MIX:] if presplit else products, squares
         if target.interpreting():  # On a GPU, the kernel's end waits for the writes.
             plgpu.wait_smem_to_gmem(0)
 
@@ -98,9 +103,9 @@ def expand_and_project(
     return new[0][:tokens].reshape(streams.shape) if new else streams, sums
 
 
-def _expand(tile: Ref, coefficients: Any) -> list[Array]:
+def _expand(old: list[Array], coefficients: Any) -> list[Array]:
     """The new streams from the old ones and the output, 8 columns at a time, which keeps few of them in float32."""
-    old, runs = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(STREAMS + 1)], []
+    runs = []
     for start in range(0, 64, 8):
         *streams, y = (x[:, start : start + 8].astype(jnp.float32) for x in old)
         new = [y * by_row(coefficients[j], 8) for j in range(STREAMS)]
@@ -151,7 +156,9 @@ def mix_and_collapse(
         shared[1] = gate + eps
         plgpu.commit_smem()
 
-        collapsed = to_bfloat16(sum(stream.astype(jnp.float32) * shared[1, i] for i, stream in enumerate(held)))
+        collapsed = to_bfloat16(
+            functools.reduce(jnp.add, (s.astype(jnp.float32) * shared[1, i] for i, s in enumerate(held)))
+        )
         normed = collapsed * lax.rsqrt((collapsed * collapsed).sum() / d + norm_eps)
         x[token] = (normed * gain.astype(jnp.float32)).astype(x.dtype)
         numbers = jnp.where(lane < 4, gate + eps, jnp.where(lane < 8, 2 * gate, _sinkhorn(logits, rounds, eps)))

@@ -151,7 +151,9 @@ def paged_scores(
             lax.fori_loop(0, ceil_div(jnp.minimum(visible - begin, span), 64), step, first)
 
     scratch = [operand((HEADS, WIDTH), q.dtype), plgpu.Barrier()]
-    kernel = launch(body, jax.ShapeDtypeStruct((len(q), width), q.dtype), scratch, len(q) * segments, 1, "indexer_paged")
+    kernel = launch(
+        body, jax.ShapeDtypeStruct((len(q), width), q.dtype), scratch, len(q) * segments, 1, "indexer_paged"
+    )
     return kernel(q, weights, (codes, exponents, table), start, count)
 
 

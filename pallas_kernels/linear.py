@@ -51,7 +51,9 @@ def block_scaled(
     steps, down, across = width // BLOCK, len(codes) // _TOKENS, outputs // BLOCK
     blocks = min(down * across, target.multiprocessors())
 
-    def body(codes: Ref, scales: Ref, weight: Matrix, out: Ref, x: Ref, w: Ref, staging: Ref, full: Ref, free: Ref) -> None:
+    def body(
+        codes: Ref, scales: Ref, weight: Any, out: Ref, x: Ref, w: Ref, staging: Ref, full: Ref, free: Ref
+    ) -> None:
         block, wg = lax.axis_index("block"), lax.axis_index("wg")
         count = ceil_div(down * across - block, blocks)
 
@@ -106,7 +108,9 @@ def block_scaled(
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 own[...] = total.astype(jnp.bfloat16)
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(own, out.at[pl.ds(row + half * 128 + wg * 64, 64), pl.ds(column * BLOCK, BLOCK)])
+                plgpu.copy_smem_to_gmem(
+                    own, out.at[pl.ds(row + half * 128 + wg * 64, 64), pl.ds(column * BLOCK, BLOCK)]
+                )
             return following
 
         @pl.when(wg < 2)

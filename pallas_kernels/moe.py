@@ -14,7 +14,7 @@ from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels import activations, streamed, widen
 from pallas_kernels.common import MATRIX, Ref, by_row, launch, load, pad_to
-from pallas_kernels.streamed_loop import TUNE, Matrix, Tiles, Tokens
+from pallas_kernels.streamed_loop import Matrix, Tiles, Tokens
 
 
 def top_k(scores: Float32[Array, "t experts"], k: int) -> Int32[Array, "t k"]:
@@ -42,7 +42,7 @@ def tile_sizes(pairs: int, experts: int) -> tuple[int, ...]:
     """By the mean load. Short tiles leave shared memory to keep more of the weights in flight."""
     if pairs <= 6 * experts:
         return (16,)
-    return (16, 32, 64) if pairs <= 48 * experts else TUNE["sizes"]
+    return (16, 32, 64) if pairs <= 48 * experts else (32, 64, 96, 112, 128)
 
 
 class _Schedule(NamedTuple):

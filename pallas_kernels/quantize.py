@@ -32,13 +32,14 @@ def to_bfloat16(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
     # The casts would convert the values one by one, at an eighth of the rate.
     count = x.size // 128
     text = ".reg .b32 pair;" + "".join(
-        f"\ncvt.rn.bf16x2.f32 pair, ${count + i + 1}, ${count + i}; shl.b32 ${i}, pair, 16; and.b32 ${i + 1}, pair, -65536;"
+        f"\ncvt.rn.bf16x2.f32 pair, ${count + i + 1}, ${count + i};"
+        f"shl.b32 ${i}, pair, 16; and.b32 ${i + 1}, pair, -65536;"
         for i in range(0, count, 2)
     )
     return ptx.asm(text, ptx.Registers(x, MATRIX), returns=plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX), pure=True)
 
 
-def to_fp8(x: BFloat16[Array, "64 128"], layout: Any) -> tuple[Array, BFloat16, Float32[Array, " 64"]]:
+def to_fp8(x: BFloat16[Array, "64 128"], layout: Any) -> tuple[Array, Float32[Array, " 64"]]:
     """The codes of a linear's input, and each row's scale."""
     x = x.astype(jnp.float32)
     own = exponent(jnp.abs(x).max(axis=1), FP8_LARGEST, FP8_FLOOR)

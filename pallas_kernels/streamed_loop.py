@@ -35,7 +35,6 @@ from pallas_kernels.common import (
 from pallas_kernels.quantize import power
 
 BLOCK = 128
-TUNE = {"w": 3, "x": 4, "ahead": 0, "sizes": (32, 64, 96, 112, 128)}
 
 
 class Matrix(NamedTuple):
@@ -119,12 +118,12 @@ class Plan:
     @property
     def w_slots(self) -> int:
         if self.capacity > 64:
-            return TUNE["w"] if self.fp8 else 2
+            return 3 if self.fp8 else 2
         return 4
 
     @property
     def x_slots(self) -> int:
-        return TUNE["x"] if self.fp8 else 4 if self.capacity <= 32 else 3
+        return 4 if self.fp8 or self.capacity <= 32 else 3
 
     def own_items(self, tiles: Any) -> Array:
         items = (tiles.rows.shape[0] if tiles.used is None else tiles.used[0]) * self.columns * self.splits
@@ -277,31 +276,28 @@ def _in_fp8(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: Item, 
     def stage(k: Array, totals: list[Array]) -> list[Array]:
         slot, first_scale = _open_stage(plan, ring, item, k)
 
-        def operand_of(j: Any, part: int) -> Array:
+        def operand_of(j: Array, part: int) -> Array:
             codes, scales = (ref.at[slot, part, pl.ds(first_row, 64)] for ref in (ring.codes, ring.exponents))
-            return widen.fp8_from_tile(codes, scales, jnp.int32(j), first_scale, tops[part])
+            return widen.fp8_from_tile(codes, scales, j, first_scale, tops[part])
 
-        def run(order: list[tuple[Any, int]], totals: list[Array], ahead: bool) -> list[Array]:
-            totals, left = list(totals), None
-            for (j, part), following in zip(order, [*order[1:], None], strict=True):
-                step = (item.before + k) * plan.x_steps + j
-                x_slot, left = lax.rem(step, plan.x_slots), operand_of(j, part) if left is None else left
+        def run(j: Array, totals: list[Array]) -> list[Array]:
+            step, new, left = (item.before + k) * plan.x_steps + j, [], None
+            x_slot = lax.rem(step, plan.x_slots)
+            for part, total in enumerate(totals):
+                left = operand_of(j, part) if left is None else left
                 if part == 0:
                     plgpu.barrier_wait(ring.x_full.at[x_slot])
                 # A wait for the second part too keeps ptxas from starting both products at once, which would spill.
                 gather.wait(ring.landed, x_slot, lax.div(step, plan.x_slots), fence=part == 0)
-                meanwhile = functools.partial(operand_of, *following) if following and ahead else lambda: None
+                # The second operand is widened under the first product, where there are registers for it.
+                meanwhile = functools.partial(operand_of, j, 1) if part == 0 and n <= 112 else lambda: None
                 products, left = product_and(left, ring.x.at[x_slot, 0, :n], meanwhile)
                 scaled = products * by_column(load(ring.x_scales.at[x_slot, :n], COLUMNS), 64)
-                totals[part] = lax.optimization_barrier(totals[part] + scaled)
-                if part == 1:
-                    release(ring.x_free.at[x_slot])
-            return totals
+                new.append(lax.optimization_barrier(total + scaled))
+            release(ring.x_free.at[x_slot])
+            return new
 
-        if n <= TUNE["ahead"]:  # There are registers to widen the next operand under this product.
-            totals = run([(j, part) for j in range(plan.x_steps) for part in range(2)], totals, ahead=True)
-        else:
-            totals = lax.fori_loop(0, plan.x_steps, lambda j, totals: run([(j, 0), (j, 1)], totals, False), totals)
+        totals = lax.fori_loop(0, plan.x_steps, run, totals)
         release(ring.w_free.at[slot])
         return totals
 

@@ -31,9 +31,12 @@ def exchange(x: Vector, mask: int, through: Ref | None = None) -> Vector:
         move = "shfl.sync.bfly.b32 ${}, ${}, " + f"{mask // run}, 31, -1;" if mask >= run else "mov.b32 ${}, ${};"
         text, shared = "\n".join(move.format(i, run + (i ^ mask % run)) for i in range(run)), ()
     else:
-        text, shared = f"""
+        text, shared = (
+            f"""
             .reg .b32 t, at; mov.u32 t, %tid.x; mad.lo.u32 at, t, 4, $2; bar.sync 0; st.shared.b32 [at], $1; bar.sync 0;
-            xor.b32 t, t, {mask}; mad.lo.u32 at, t, 4, $2; ld.shared.b32 $0, [at];""", (ptx.Shared(through),)
+            xor.b32 t, t, {mask}; mad.lo.u32 at, t, 4, $2; ld.shared.b32 $0, [at];""",
+            (ptx.Shared(through),),
+        )
     return ptx.asm(text, ptx.Registers(x, layout(len(x))), *shared, returns=_like(len(x), x.dtype))
 
 
@@ -41,7 +44,7 @@ def lookup(table: Ref, index: Int32[Array, " d"], step: int = 0, terms: int = 1)
     """Σ `table[index + step · n]` for n below `terms`, from float32 in global memory."""
     run = len(index) // 128
     if target.interpreting():
-        return sum(table[...][index + step * n] for n in range(terms))
+        return table[...][index + step * jnp.arange(terms)[:, None]].sum(axis=0)
     text = ".reg .b64 at; .reg .f32 term;"
     for i in range(run):
         text += f"\nmad.wide.u32 at, ${run + 1 + i}, 4, ${run}; ld.global.nc.f32 ${i}, [at];"

@@ -109,7 +109,8 @@ def fp8_from_tile(tile: Ref, scales: Ref, column: Array, first_scale: Array, top
     for half in range(2):
         text += f"""
             ld.shared.b32 s{half}, [at+{128 * half}];
-            mad.lo.u32 s{half}, ${20 + half}, {-0x01010101}, s{half}; add.u32 s{half}, s{half}, {FP8_SPAN * 0x01010101};"""
+            mad.lo.u32 s{half}, ${20 + half}, {-0x01010101}, s{half};
+            add.u32 s{half}, s{half}, {FP8_SPAN * 0x01010101};"""
     # `low` and `high` list the eight magnitudes under this block's scale, and the codes pick from them.
     for block, half in np.ndindex(4, 2):
         word = f"w{2 * (block % 2) + half}"

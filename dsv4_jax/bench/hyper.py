@@ -14,7 +14,10 @@ _TOLERANCE = 2e-3  # Half a bfloat16 step, if every result were rounded the othe
 def step(tokens: int, d: int = 4096) -> Workload:
     """One sublayer's post, and the next one's pre with its norm."""
     keys = jax.random.split(jax.random.key(0), 5)
-    streams, y = jax.random.normal(keys[0], (tokens, 4, d), jnp.bfloat16), jax.random.normal(keys[1], (tokens, d), jnp.bfloat16)
+    streams, y = (
+        jax.random.normal(keys[0], (tokens, 4, d), jnp.bfloat16),
+        jax.random.normal(keys[1], (tokens, d), jnp.bfloat16),
+    )
     residual = hyper.Residual(streams, (y, hyper.Mix(jax.random.uniform(keys[2], (tokens, 24)))))
     fn = jax.random.normal(keys[3], (24, 4 * d)) * (4 * d) ** -0.5
     weights = hyper.Weights(fn, jax.random.normal(keys[4], (24,)), jnp.full(3, 0.5))

@@ -33,7 +33,7 @@ def golden(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
 
 
 def reads_pages(keys: Keys) -> bool:
-    """Whether the kernel reads the packed rows. If tokens read each many times over, it is cheaper to widen all first."""
+    """Whether the kernel reads packed rows. If each is read many times over, it is cheaper to widen all first."""
     if not isinstance(keys.rows, Paged) or keys.rows.store.format != FP8_ROWS:
         return False
     plain = keys.rows.store.plain

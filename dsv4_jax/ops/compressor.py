@@ -75,8 +75,9 @@ def obstacle(x: Inputs, style: Style) -> str | None:
     width, format = (128, MXFP4) if style.for_indexer else (512, FP8_ROWS)
     if style.format != format or x.weight.dtype != jnp.bfloat16:
         return "the kernel makes bfloat16 rows, rounded as released"
-    if (len(x.weight), x.rotation.cos.shape[1]) != (width, 32):
-        return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {2 * x.rotation.cos.shape[1]}"
+    rotary = 2 * x.rotation.cos.shape[1]
+    if (len(x.weight), rotary) != (width, 64):
+        return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {rotary}"
     return None
 
 

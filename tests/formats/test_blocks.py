@@ -62,3 +62,16 @@ def test_the_low_nibble_comes_first():
 def test_the_gradient_passes_straight_through():
     x, cotangent = np.random.default_rng(0).standard_normal((2, 64), np.float32)
     np.testing.assert_array_equal(jax.vjp(lambda x: fake_quantize(x, blocks.MXFP4), x)[1](cotangent)[0], cotangent)
+
+
+def test_the_mxfp8_mode_rounds_in_blocks_of_32(loaded):
+    layer = loaded("tiny", "mxfp8").layers[0].attn.wq_a
+    weight = dequantize(layer.matrix, jnp.float32)
+    np.testing.assert_array_equal(dequantize(quantize(weight, blocks.MXFP8), jnp.float32), weight)
+    # One large value would flush its 127 neighbours to zero under one scale.
+    x = np.random.default_rng(0).standard_normal((1, 256)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    x[0, 0] = 2**30
+    runs = x.reshape(8, 32)
+    scales = 2 ** np.ceil(np.log2(np.abs(runs).max(axis=1, keepdims=True) / 448))
+    want = ((runs / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales).reshape(1, 256)
+    np.testing.assert_array_equal(fake_quantize(x, layer.spec.numerics.inputs), want)

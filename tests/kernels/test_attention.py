@@ -56,6 +56,7 @@ def check(got, args):
         (1, 64, 100, True, True),
     ],
 )
+@pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
     with interpreted():
@@ -63,8 +64,10 @@ def test_interpreted(sizes):
     check(got, args)
 
 
-@pytest.mark.ptxas
-@pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 128, 8192, False), (200, 16, 512, True), (4, 64, 512, True, True)])
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "sizes", [(200, 64, 512, True), (200, 128, 8192, False), (200, 16, 512, True), (4, 64, 512, True, True)]
+)
 def test_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, on_kernel, *case(*sizes))
 

@@ -51,6 +51,7 @@ KINDS = [(4, 512, True), (4, 128, True), (128, 512, False), (4, 128, False)]
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.kernel
 def test_interpreted(kind):
     args = case(3 if kind[0] == 4 else 1, *kind)
     with interpreted():
@@ -58,7 +59,7 @@ def test_interpreted(kind):
     check(got, args)
 
 
-@pytest.mark.ptxas
+@pytest.mark.kernel
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiles(capfd, kind):
     assert_compiles_cleanly(capfd, on_kernel, *case(9, *kind))

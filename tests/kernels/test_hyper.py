@@ -33,6 +33,7 @@ def check(got, args):
 
 
 @pytest.mark.parametrize("sizes", [(3, 256, True), (2, 256, False)])
+@pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
     with interpreted():
@@ -40,7 +41,7 @@ def test_interpreted(sizes):
     check(got, args)
 
 
-@pytest.mark.ptxas
+@pytest.mark.kernel
 @pytest.mark.parametrize("sizes", [(8192, 4096, True), (16, 7168, True), (100, 256, False)])
 def test_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))

@@ -28,7 +28,10 @@ def case(tokens, heads, width, requests):
     count[1:3] = [0, K - 3][: tokens - 1]
     if requests:
         table = jnp.asarray(rng.permutation(requests * width // 32))
-        keys, start = Paged(Store.of(rows(requests * width), MXFP4), table, 32), rng.integers(0, requests, tokens) * width
+        keys, start = (
+            Paged(Store.of(rows(requests * width), MXFP4), table, 32),
+            rng.integers(0, requests, tokens) * width,
+        )
     else:
         keys, start = rows(2 * width + 3).at[jnp.array([0, -1])].set(jnp.nan), rng.integers(1, width, tokens)
     weights = jnp.asarray(rng.integers(-2, 3, (tokens, heads)), jnp.bfloat16)
@@ -36,6 +39,7 @@ def case(tokens, heads, width, requests):
 
 
 @pytest.mark.parametrize("sizes", [(5, 64, 500, 0), (3, 16, 320, 2)])
+@pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
     with interpreted():
@@ -56,18 +60,19 @@ def check_top_k(tokens, width, k):
         np.testing.assert_array_equal(picks, np.pad(want, (0, k - len(want)), constant_values=-1))
 
 
+@pytest.mark.kernel
 def test_top_k_interpreted():
     with interpreted():
         check_top_k(3, 17000, 100)
 
 
-@pytest.mark.ptxas
+@pytest.mark.kernel
 @pytest.mark.parametrize("sizes", [(100, 64, 16384, 0), (4, 64, 32768, 2)])
 def test_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))
 
 
-@pytest.mark.ptxas
+@pytest.mark.kernel
 def test_scratch_stays_under_a_gigabyte(capfd):
     def shape(*sizes, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(sizes, dtype)

@@ -31,6 +31,7 @@ def check(got, args):
 
 
 @pytest.mark.parametrize("sizes", [(128, 3, 256), (256, 5, 2, 128), (384, 65, 256), (256, 260, 384)])
+@pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
     with interpreted():
@@ -38,7 +39,7 @@ def test_interpreted(sizes):
     check(got, args)
 
 
-@pytest.mark.ptxas
+@pytest.mark.kernel
 @pytest.mark.parametrize("sizes", [(32768, 4096, 1024), (384, 70, 512), (1024, 40, 4096), (8192, 200, 8, 4096)])
 def test_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))

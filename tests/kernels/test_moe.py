@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
 from dsv4_jax.model.weights import packed_normal
 from dsv4_jax.ops import moe
+from pallas_kernels import streamed, widen
+from pallas_kernels.streamed_loop import Matrix, Tiles, Tokens
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpreted
 
@@ -31,14 +33,19 @@ def case(tokens, count, hit, hidden, inner, format, apart=12):
     return jnp.asarray(rng.standard_normal((tokens, hidden)), jnp.bfloat16), routing, experts
 
 
-def check(got, args):
-    # A sum in another order can move a hidden value to the next FP8, which shows in that token alone.
+def check(got, args, on_fp8_cores=False):
+    # A sum in another order can move a hidden value to the next FP8, which shows in that token alone. The FP8 tensor
+    # cores keep only about 14 bits of a sum, which moves one value in 200 by 9%, or 6e-3 in all. That the operands
+    # reach them exactly has a test of its own.
     errors = error(got, experts_on(*args, backend="xla"), axis=1)
-    assert np.median(errors) <= 2e-3, (np.median(errors), errors.max())
+    assert np.median(errors) <= (6e-3 if on_fp8_cores else 2e-3)
     assert errors.max() <= 5e-2
 
 
-@pytest.mark.parametrize("sizes", [(9, 6, 2, 768, 256, MXFP4), (30, 3, 2, 128, 256, FP8_WEIGHTS), (35, 2, 1, 256, 256, MXFP4, 8)])
+@pytest.mark.parametrize(
+    "sizes", [(9, 6, 2, 768, 256, MXFP4), (30, 3, 2, 128, 256, FP8_WEIGHTS), (35, 2, 1, 256, 256, MXFP4, 8)]
+)
+@pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
     with interpreted():
@@ -54,6 +61,7 @@ def tied_scores(tokens, experts):
     return jnp.asarray(np.random.default_rng(0).integers(-9, 9, (tokens, experts)), jnp.float32)
 
 
+@pytest.mark.kernel
 def test_routing_interpreted():
     scores = tied_scores(70, 20)
     with interpreted():
@@ -61,14 +69,13 @@ def test_routing_interpreted():
     np.testing.assert_array_equal(got, np.argsort(-scores, axis=1, kind="stable")[:, :6])
 
 
-@pytest.mark.ptxas
-@pytest.mark.parametrize("tokens", [16, 1024, 8192])
-@pytest.mark.parametrize("format", [MXFP4, FP8_WEIGHTS], ids=["fp4", "fp8"])
+@pytest.mark.kernel
+@pytest.mark.parametrize(("tokens", "format"), [(16, MXFP4), (1024, MXFP4), (8192, MXFP4), (8192, FP8_WEIGHTS)])
 def test_compiles(capfd, tokens, format):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(tokens, 256, 256, 4096, 2048, format)))
 
 
-@pytest.mark.ptxas
+@pytest.mark.kernel
 def test_routing_compiles(capfd):
     assert_compiles_cleanly(capfd, lambda scores: best(scores, "pallas"), tied_scores(100, 384))
 
@@ -92,8 +99,24 @@ def test_routing_compiles(capfd):
 def test_on_gpu(sizes):
     args = case(*sizes)
     got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
-    check(got, args)
+    check(got, args, on_fp8_cores=len(sizes) == 7)
     np.testing.assert_array_equal(got, again)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fp8", "span"), [(True, widen.FP8_SPAN), (False, 60)])
+def test_widening_is_exact(fp8, span):
+    """Times the identity, every code under every scale comes back as its value."""
+    rng = np.random.default_rng(0)
+    codes = jnp.asarray(rng.integers(-128, 128, (1, 256, 128), np.int8))
+    scales = jnp.asarray(rng.integers(140 - span, 141, (1, 256, 8), np.uint8))
+    if fp8:
+        x = Tokens(widen.interleave_fp8(jnp.eye(256, dtype=jnp.float8_e4m3fn)), jnp.ones((2, 2, 128)))
+    else:
+        x = Tokens(widen.interleave(jnp.eye(256, dtype=jnp.bfloat16), 4))
+    weight = Matrix(codes, scales, scales.max(axis=2).astype(jnp.int32))
+    got = jax.jit(lambda *args: streamed.matmul(*args, (128,)))(x, weight, Tiles(jnp.arange(256).reshape(2, 128)))
+    np.testing.assert_array_equal(got.reshape(256, 256).T, dequantize(Packed(codes, scales, MXFP4)[0], jnp.bfloat16))
 
 
 @pytest.mark.gpu

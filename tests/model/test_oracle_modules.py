@@ -80,7 +80,11 @@ def test_hyper_connections_and_mtp_projection(loaded, mode):
     hc = model.layers[0].hc_attn
     collapsed, mix = hc(streams)
     expanded = hc.expand(x[:16], streams, mix)
-    compare(mode, "layers.0.hc_attn", {"pre": mix.pre, "post": mix.post, "comb": mix.comb, "collapsed": collapsed, "expanded": expanded})
+    compare(
+        mode,
+        "layers.0.hc_attn",
+        {"pre": mix.pre, "post": mix.post, "comb": mix.comb, "collapsed": collapsed, "expanded": expanded},
+    )
     compare(mode, "hc_head", {"collapsed": model.hc_head(streams)})
     compare(mode, "mtp.0", {"projected": model.mtp[0].project(streams, model.embed.weight[...][ids[:16]])})
 

@@ -1,10 +1,14 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.ops import attention, dispatch
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, Packed
+from dsv4_jax.formats.rows import Paged, Store
+from dsv4_jax.ops import attention, dispatch, indexer, linear
 from dsv4_jax.ops.keys import Keys
+from pallas_kernels.moe import tile_sizes
 from pallas_kernels.target import is_hopper
 
 
@@ -19,7 +23,9 @@ from pallas_kernels.target import is_hopper
     ],
 )
 def test_what_the_attention_kernel_takes(shape, dtype, fits):
-    assert (attention.obstacle(jax.ShapeDtypeStruct(shape, dtype), (Keys(jnp.zeros((1, 512)), None, None, 1),)) is None) == fits
+    assert (
+        attention.obstacle(jax.ShapeDtypeStruct(shape, dtype), (Keys(jnp.zeros((1, 512)), None, None, 1),)) is None
+    ) == fits
 
 
 def test_the_rule():
@@ -41,3 +47,29 @@ def test_a_kernel_that_was_asked_for_raises_without_a_gpu():
     keys = Keys(jnp.zeros((1, 512), jnp.bfloat16), jnp.zeros(1, int), jnp.ones(1, int), 1)
     with pytest.raises(ValueError, match="need a Hopper GPU"):
         attention.attention(jnp.zeros((1, 64, 512), jnp.bfloat16), (keys,), jnp.zeros(64), "pallas")
+
+
+@pytest.mark.parametrize("requests", [1, 6, 16])
+@pytest.mark.parametrize(("length", "reads"), [(1, True), (4, True), (8, True), (9, False)])
+def test_the_indexer_reads_pages_for_up_to_eight_tokens(requests, length, reads):
+    pages = Paged(None, np.zeros(requests * 8), 32)
+    assert indexer.reads_pages(Keys(pages, np.zeros(requests * length), None, 256)) == reads
+
+
+@pytest.mark.parametrize("requests", [1, 6, 16])
+@pytest.mark.parametrize(("length", "reads"), [(1, True), (4, True), (16, True), (17, False)])
+def test_attention_reads_pages_until_each_row_is_read_eight_times(requests, length, reads):
+    pages = Paged(Store(None, None, np.zeros((1, 64)), FP8_ROWS, jnp.bfloat16), np.zeros(requests * 32), 32)
+    assert attention.reads_pages(Keys(pages, np.zeros(requests * length), None, 512)) == reads
+
+
+@pytest.mark.parametrize(("tokens", "longest"), [(1, 16), (256, 16), (257, 64), (2048, 64), (2049, 128)])
+def test_moe_tiles_follow_the_mean_load(tokens, longest):
+    assert tile_sizes(6 * tokens, 256)[-1] == longest
+
+
+@pytest.mark.parametrize(("tokens", "name"), [(1, "streamed_matmul"), (64, "streamed_matmul"), (65, "block_scaled")])
+def test_the_linear_streams_short_batches(tokens, name):
+    weight = Packed(jnp.zeros((128, 128), jnp.float8_e4m3fn), jnp.zeros((1, 1), jnp.uint8), FP8_WEIGHTS)
+    x = jnp.zeros((tokens, 128), jnp.bfloat16)
+    assert name in str(jax.make_jaxpr(lambda x: linear.kernel(x, weight, FP8_ACTIVATIONS))(x))
