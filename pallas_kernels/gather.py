@@ -64,7 +64,7 @@ def arrive_when_landed(landed: Ref, barrier: Int[Array, ""]) -> None:
 
 
 def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""], fence: bool = True) -> None:
-    """After this and its fence, wgmma may read what landed in the barrier's `phase`-th use, and what this thread has stored."""
+    """After the fence, wgmma may read what landed in the barrier's `phase`-th use, and this thread's own stores."""
     if target.interpreting():
         plgpu.commit_smem()
     else:

@@ -20,6 +20,10 @@ from pallas_kernels.streamed_loop import Matrix, Tiles, Tokens
 def top_k(scores: Float32[Array, "t experts"], k: int) -> Int32[Array, "t k"]:
     """The places of the k best scores, best first. Of equal scores the first wins."""
     tokens, experts = scores.shape
+    if experts > 256:  # More than the registers hold: the winners of two halves compete.
+        half = experts // 2
+        winners = jnp.concatenate([top_k(scores[:, :half], k), half + top_k(scores[:, half:], k)], axis=1)
+        return jnp.take_along_axis(winners, top_k(jnp.take_along_axis(scores, winners, 1), k), 1)
     scores = pad_to(pad_to(scores, 0, 64), 1, 8, -np.inf)
 
     def body(scores: Ref, out: Ref) -> None:
@@ -119,7 +123,7 @@ def routed_experts(
 
         y = lax.cond(jnp.stack(narrow).all(), in_fp8, lambda: in_bfloat16((capacity,)))
     else:
-        y = in_bfloat16(sizes)
+        y = in_bfloat16(sizes if capacity <= 64 else (capacity,))
     y, place = y.reshape(slots, -1), place.reshape(chosen.shape)
     return sum((y.at[own].get(mode="fill", fill_value=0).astype(jnp.float32) for own in place.T), jnp.float32(0))
 

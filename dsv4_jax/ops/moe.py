@@ -31,7 +31,7 @@ class Experts(NamedTuple):
 def best_experts(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: int, backend: str) -> Int[Array, "t k"]:
     """The top k of score + bias, where score = sqrt(softplus(logit))."""
     scores = lax.stop_gradient(jnp.sqrt(jax.nn.softplus(logits)) + bias)
-    obstacle = f"the kernel takes up to 384 experts, not {len(bias)}" if len(bias) > 384 else None
+    obstacle = f"the kernel picks up to 64 experts, not {k}" if k > 64 else None
     return dispatch.run("routing", backend, obstacle, _top_k_kernel, _top_k, scores, k=k)
 
 
