@@ -71,6 +71,10 @@ def ceil_div(a: Array, b: int) -> Array:
     return lax.div(a + (b - 1), b)
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, number + 1) if number % n == 0 and (n == 1 or n <= most))
+
+
 def pad_to(x: Array, axis: int, multiple: int, value: float = 0) -> Array:
     widths = [(0, -size % multiple if i == axis % x.ndim else 0) for i, size in enumerate(x.shape)]
     return jnp.pad(x, widths, constant_values=value)
@@ -82,6 +86,13 @@ def arrive_if(condition: Array, barrier: Ref) -> None:
         pl.when(condition)(lambda: plgpu.barrier_arrive(barrier))
     else:
         plgpu.barrier_arrive(barrier, predicate=condition)
+
+
+def claim(free: Ref, slots: int, step: Array) -> Array:
+    """The slot of a ring that `step` takes, once its last user has left it."""
+    slot = lax.rem(step, slots)
+    pl.when(step >= slots)(lambda: plgpu.barrier_wait(free.at[slot]))
+    return slot
 
 
 def release(barrier: Ref) -> None:

@@ -32,24 +32,25 @@ def compress(
     ring: Float32[Array, "n 2*width"] | None = None,
     pages: list[Array] | None = None,
     slots: Int32[Array, " groups"] | None = None,
+    rounds: bool = True,
 ) -> Any:
-    """The rounded rows; or `pages` (codes, exponents and any rotary dims) with the rows packed into `slots`."""
+    """The rows; or `pages` (codes, exponents and any rotary dims) with the rounded rows packed into `slots`."""
     groups, d = len(members), len(weight)
     written = [jax.new_ref(part) for part in pages or ()]
 
     def body(projected: Any, members: Ref, ape: Ref, weight: Ref, rotation: Any, slots: Ref, *refs: Ref) -> None:
         group = lax.axis_index("block")
 
-        def row() -> tuple[Array, Array, Array]:
+        def row() -> Array:
             x = to_bfloat16(_pool(projected[0], projected[1], projected[2], members.at[group], ape, d))
             x = x * lax.rsqrt((x * x).sum() / d + eps) * load(weight, vectors.layout(d)).astype(jnp.float32)
             x = to_bfloat16(_rotate(to_bfloat16(x), *(part.at[group] for part in rotation)))
-            return _round(to_bfloat16(_hadamard(x, refs[-1])) if d == 128 else x)
+            return to_bfloat16(_hadamard(x, refs[-1])) if d == 128 else x
 
         if written:
-            pl.when(slots[group] >= 0)(lambda: _pack(*row(), [part.at[slots[group]] for part in written]))
+            pl.when(slots[group] >= 0)(lambda: _pack(*_round(row()), [part.at[slots[group]] for part in written]))
         else:
-            refs[0][group] = row()[0].astype(jnp.bfloat16)
+            refs[0][group] = (_round(row())[0] if rounds else row()).astype(jnp.bfloat16)
 
     result = () if written else jax.ShapeDtypeStruct((groups, d), jnp.bfloat16)
     kernel = launch(body, result, [plgpu.SMEM((128,), jnp.float32)], groups, 1, "compress")

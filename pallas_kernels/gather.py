@@ -24,10 +24,11 @@ def init(landed: Ref) -> None:
     plgpu.commit_smem()
 
 
-def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], stride: int) -> None:
+def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], stride: int, passing: bool = False) -> None:
     """`tile[p, r] = table[rows[r], the p-th run of columns]`, and zeros where a row is negative.
 
-    The tile may have 16, 32, 48 or 64 rows. Those of the table are `stride` values apart.
+    The tile may have 16, 32, 48 or 64 rows. Those of the table are `stride` values apart. `passing` rows are the
+    first to leave the L2 cache.
     """
     parts, count, columns = tile.shape
     if target.interpreting():
@@ -44,6 +45,8 @@ def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], stride: int) -> None:
         {f"setp.ge.u32 real, t, {count // 16}; @real bra.uni END;" if count < 64 else ""}
         mad.lo.u32 to, t, {2048 * lines}, $0; mad.lo.u32 to, row, 128, to;
         xor.b32 at, row, chunk; mad.lo.u32 to, at, 16, to;"""
+    hint, policy = (".L2::cache_hint", ", policy") if passing else ("", "")
+    text += ptx.EVICT_FIRST * passing
     for eighth in range(2):
         for half in range(2):
             text += f"""
@@ -53,7 +56,7 @@ def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], stride: int) -> None:
                 xor.b32 at, to, {(512 + 64) * half};"""
             for line in range(parts * lines):
                 offset = (line // lines * count // 8 + eighth) * lines * 1024 + line % lines * 1024
-                text += f"\ncp.async.cg.shared.global [at+{offset}], [from+{128 * line}], 16, size;"
+                text += f"\ncp.async.cg.shared.global{hint} [at+{offset}], [from+{128 * line}], 16, size{policy};"
     ptx.asm(text + "\nEND:", ptx.Shared(tile, swizzled(tile.dtype)), ptx.Global(table), ptx.Registers(rows, ROWS))
 
 

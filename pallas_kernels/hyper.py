@@ -15,8 +15,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
-from pallas_kernels import ptx, target, vectors
-from pallas_kernels.common import MATRIX, ROWS, Ref, accumulator, by_row, iota, launch, load, operand, pad_to
+from pallas_kernels import ptx, sinkhorn, target, vectors
+from pallas_kernels.common import (
+    MATRIX,
+    ROWS,
+    Ref,
+    accumulator,
+    by_row,
+    iota,
+    largest_divisor,
+    launch,
+    load,
+    operand,
+    pad_to,
+)
 from pallas_kernels.quantize import to_bfloat16
 
 STREAMS, MIX = 4, 24
@@ -34,9 +46,7 @@ def expand_and_project(
     tokens, _, d = streams.shape
     height = min(64, tokens + -tokens % 8)
     tiles, chunks = pl.cdiv(tokens, height), d // 64
-    parts = max(
-        n for n in range(1, chunks + 1) if chunks % n == 0 and (n == 1 or n * tiles <= 8 * target.multiprocessors())
-    )
+    parts = largest_divisor(chunks, 8 * target.multiprocessors() // tiles)
     flat, (y, mix) = pad_to(lax.collapse(streams, 1), 0, height), pending or (None, None)
     # Two bfloat16 terms hold 16 bits of each weight. A single tile splits them itself, which saves it a launch.
     presplit = tiles > 1
@@ -103,6 +113,12 @@ def expand_and_project(
     return new[0][:tokens].reshape(streams.shape) if new else streams, sums
 
 
+def totals(sums: Float32[Array, "padded parts 32"], tokens: int) -> tuple[Float32[Array, "t 24"], Array]:
+    """Each token's projections, and its sum of squares."""
+    whole = sums[:tokens, :, : MIX + 1].sum(axis=1)
+    return whole[:, :MIX], whole[:, MIX:]
+
+
 def _expand(old: list[Array], coefficients: Any) -> list[Array]:
     """The new streams from the old ones and the output, 8 columns at a time, which keeps few of them in float32."""
     runs = []
@@ -142,45 +158,37 @@ def mix_and_collapse(
     """A warpgroup takes a token. In each of its warps, lane i works out number i of the mix."""
     (tokens, _, d), parts = streams.shape, sums.shape[1]
     wide = plgpu.Layout.WG_STRIDED((d,), vec_size=8 if d % 1024 == 0 else 2)
+    apart = tokens <= target.multiprocessors()  # Then idle blocks run Sinkhorn's rounds meanwhile.
 
     def body(streams: Ref, sums: Ref, base: Ref, scale: Ref, weight: Ref, x: Ref, mix: Ref, shared: Ref) -> None:
-        token, lane = lax.axis_index("block"), iota(128, vectors.layout(128)) & 31
-        held, gain = [load(streams.at[token, i], wide) for i in range(STREAMS)], load(weight, wide)
-        number = jnp.minimum(lane, MIX - 1)
-        factor, bias = vectors.lookup(scale, jnp.minimum(number >> 2, 2)), vectors.lookup(base, number)
-        totals = vectors.lookup(sums.at[token], jnp.minimum(lane, MIX), _SUMS, parts)
-        shared[0] = totals
-        plgpu.commit_smem()
-        logits = totals * lax.rsqrt(shared[0, MIX] / (STREAMS * d) + norm_eps) * factor + bias
-        gate = 1 / (1 + jnp.exp(-logits))
-        shared[1] = gate + eps
-        plgpu.commit_smem()
+        def run(token: Array, collapses: bool, mixes: bool) -> None:
+            held = [load(streams.at[token, i], wide) for i in range(STREAMS * collapses)]
+            gain, lane = [load(weight, wide)] * collapses, iota(128, vectors.layout(128)) & 31
+            number = jnp.minimum(lane, MIX - 1)
+            factor, bias = vectors.lookup(scale, jnp.minimum(number >> 2, 2)), vectors.lookup(base, number)
+            totals = vectors.lookup(sums.at[token], jnp.minimum(lane, MIX), _SUMS, parts)
+            shared[0] = totals
+            plgpu.commit_smem()
+            logits = totals * lax.rsqrt(shared[0, MIX] / (STREAMS * d) + norm_eps) * factor + bias
+            gate = 1 / (1 + jnp.exp(-logits))
+            if collapses:
+                shared[1] = gate + eps
+                plgpu.commit_smem()
+                terms = (stream.astype(jnp.float32) * shared[1, i] for i, stream in enumerate(held))
+                collapsed = to_bfloat16(functools.reduce(jnp.add, terms))
+                normed = collapsed * lax.rsqrt((collapsed * collapsed).sum() / d + norm_eps)
+                x[token] = (normed * gain[0].astype(jnp.float32)).astype(x.dtype)
+            if mixes:
+                comb = sinkhorn.forward(logits, rounds, eps)
+                numbers = jnp.where(lane < 4, gate + eps, jnp.where(lane < 8, 2 * gate, comb))
+                vectors.put(mix.at[token], lax.bitcast_convert_type(numbers, jnp.int32))
 
-        collapsed = to_bfloat16(
-            functools.reduce(jnp.add, (s.astype(jnp.float32) * shared[1, i] for i, s in enumerate(held)))
-        )
-        normed = collapsed * lax.rsqrt((collapsed * collapsed).sum() / d + norm_eps)
-        x[token] = (normed * gain.astype(jnp.float32)).astype(x.dtype)
-        numbers = jnp.where(lane < 4, gate + eps, jnp.where(lane < 8, 2 * gate, _sinkhorn(logits, rounds, eps)))
-        vectors.put(mix.at[token], lax.bitcast_convert_type(numbers, jnp.int32))
+        block = lax.axis_index("block")
+        if apart:
+            lax.cond(block < tokens, lambda: run(block, False, True), lambda: run(block - tokens, True, False))
+        else:
+            run(block, True, True)
 
     results = jax.ShapeDtypeStruct((tokens, d), streams.dtype), jax.ShapeDtypeStruct((tokens, MIX), jnp.float32)
-    kernel = launch(body, results, [plgpu.SMEM((2, 128), jnp.float32)], tokens, 1, "hyper_collapse")
+    kernel = launch(body, results, [plgpu.SMEM((2, 128), jnp.float32)], tokens * (1 + apart), 1, "hyper_collapse")
     return kernel(streams, lax.collapse(sums, 1), base, scale, weight)
-
-
-def _sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
-    """comb[i, j] is in lane 8 + 4i + j."""
-    row, column = (1, 2, 3), (4, 24, 28)
-
-    def over(x: Array, line: tuple[int, ...], combine: Any = jnp.add) -> Array:
-        a, b, c = (vectors.exchange(x, mask) for mask in line)
-        return combine(combine(x, a), combine(b, c))
-
-    def normalise(x: Array, line: tuple[int, ...]) -> Array:
-        root = lax.rsqrt(over(x, line) + eps)  # A division would check its range, in a chain of 39.
-        return x * root * root
-
-    x = jnp.exp(logits - over(logits, row, jnp.maximum))
-    x = normalise(x / over(x, row) + eps, column)
-    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, row), column), x)

@@ -44,9 +44,9 @@ def shared_scores(
     count: Int32[Array, " t"],
     width: int,
 ) -> BFloat16[Array, "t width"]:
-    """For FP8 queries and keys, each key with a scale, where neighbouring tokens see mostly the same keys.
+    """For FP8 or bfloat16 queries and keys, each key with a scale, where neighbouring tokens see mostly the same keys.
 
-    A block takes four tokens and a segment of the keys that they see, and two blocks share a multiprocessor.
+    A block takes four tokens and a segment of the keys that they see, and in FP8 two blocks share a multiprocessor.
     """
     tokens = len(q)
     q, weights, start, count = (pad_to(x, 0, _TOKENS) for x in (q, weights, start, count))

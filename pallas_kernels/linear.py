@@ -10,8 +10,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Shaped
 
-from pallas_kernels import streamed, target, widen
-from pallas_kernels.common import MATRIX, ROWS, Ref, by_row, ceil_div, launch, load, operand, pad_to, product
+from pallas_kernels import streamed, target, widen, widen_transposed
+from pallas_kernels.common import (
+    MATRIX,
+    ROWS,
+    Ref,
+    by_row,
+    ceil_div,
+    largest_divisor,
+    launch,
+    load,
+    operand,
+    pad_to,
+    product,
+)
 from pallas_kernels.quantize import power
 from pallas_kernels.streamed_loop import BLOCK, Matrix, Tiles, Tokens
 
@@ -19,19 +31,31 @@ _TOKENS = 256
 _SLOTS = 4
 
 
-def widened(x: BFloat16[Array, "t groups in"], weight: Matrix) -> BFloat16[Array, "t groups out"]:
-    """Each group by its own matrix, in bfloat16. For short batches, where reading the weights takes the time."""
-    (tokens, groups, width), out = x.shape, weight.codes.shape[1]
+def _tiles(tokens: int, groups: int) -> tuple[Tiles, int]:
+    """The tiles of one group after another, and their size."""
     size = next((size for size in (16, 32, 64) if tokens <= size), 128)
     token = np.arange(tokens + -tokens % size).reshape(-1, size)
     rows = np.where(token < tokens, token * groups + np.arange(groups)[:, None, None], -1).reshape(-1, size)
     rows = np.pad(rows, ((0, 0), (0, -size % 64)), constant_values=-1)
-    expert = np.repeat(np.arange(groups, dtype=np.int32), len(token)) if groups > 1 else None
-    tiles = Tiles(jnp.asarray(rows, jnp.int32), expert=None if expert is None else jnp.asarray(expert))
+    expert = jnp.asarray(np.repeat(np.arange(groups, dtype=np.int32), len(token))) if groups > 1 else None
+    return Tiles(jnp.asarray(rows, jnp.int32), expert), size
 
+
+def transposed(x: BFloat16[Array, "t groups out"], weight: Matrix) -> BFloat16[Array, "t groups in"]:
+    """The input gradient of `widened`."""
+    (tokens, groups, _), width = x.shape, weight.codes.shape[2]
+    tiles, size = _tiles(tokens, groups)
+    y = widen_transposed.in_order(streamed.transposed_matmul(lax.collapse(x, 0, 2), weight, tiles, (size,)), 8)
+    return y.reshape(groups, -1, y.shape[2])[:, :tokens, :width].swapaxes(0, 1)
+
+
+def widened(x: BFloat16[Array, "t groups in"], weight: Matrix) -> BFloat16[Array, "t groups out"]:
+    """Each group by its own matrix, in bfloat16. For short batches, where reading the weights takes the time."""
+    (tokens, groups, width), out = x.shape, weight.codes.shape[1]
+    tiles, size = _tiles(tokens, groups)
     flat, stages = Tokens(widen.interleave(x.reshape(-1, width), 8)), width // BLOCK
-    idle = target.multiprocessors() // (len(rows) * pl.cdiv(out, 2 * BLOCK))
-    splits = max(n for n in range(1, stages + 1) if stages % n == 0 and (n == 1 or (n <= idle and size < 128)))
+    idle = target.multiprocessors() // (len(tiles.rows) * pl.cdiv(out, 2 * BLOCK))
+    splits = largest_divisor(stages, idle) if size < 128 else 1
     if splits > 1:
         y = streamed.split_matmul(flat, weight, tiles, size, splits).sum(axis=1).swapaxes(1, 2).astype(x.dtype)
     else:

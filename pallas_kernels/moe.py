@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,8 @@ from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels import activations, streamed, widen
 from pallas_kernels.common import MATRIX, Ref, by_row, launch, load, pad_to
-from pallas_kernels.streamed_loop import Matrix, Tiles, Tokens
+from pallas_kernels.moe_schedule import schedule, tile_sizes
+from pallas_kernels.streamed_loop import Matrix, Tokens
 
 
 def top_k(scores: Float32[Array, "t experts"], k: int) -> Int32[Array, "t k"]:
@@ -42,46 +42,6 @@ def top_k(scores: Float32[Array, "t experts"], k: int) -> Int32[Array, "t k"]:
     return launch(body, result, (), len(scores) // 64, 1, "best_experts")(scores).T[:tokens]
 
 
-def tile_sizes(pairs: int, experts: int) -> tuple[int, ...]:
-    """By the mean load. Short tiles leave shared memory to keep more of the weights in flight."""
-    if pairs <= 6 * experts:
-        return (16,)
-    return (16, 32, 64) if pairs <= 48 * experts else (32, 64, 96, 112, 128)
-
-
-class _Schedule(NamedTuple):
-    used: Int32[Array, " 1"]
-    expert: Int32[Array, " tiles"]
-    size: Int32[Array, " tiles"]
-    place: Int32[Array, " pairs"]
-    """Of each (token, expert) pair, in all the tiles laid end to end. Past them for no expert."""
-
-
-def _schedule(chosen: Int32[Array, " pairs"], experts: int, capacity: int) -> _Schedule:
-    """Cuts each expert's tokens into tiles of even size, by counting and not by sorting."""
-    pairs, every = len(chosen), jnp.arange(experts)
-    runs = pad_to(chosen, 0, min(256, pairs), -1).reshape(-1, min(256, pairs))
-    counts = (runs[:, :, None] == every).sum(axis=1)
-    rank = jnp.tril(runs[:, :, None] == runs[:, None], -1).sum(axis=2)
-    if len(runs) > 1:
-        rank += jnp.take_along_axis(jnp.cumsum(counts, axis=0) - counts, runs, axis=1, mode="clip")
-    rank, load = rank.ravel()[:pairs], counts.sum(axis=0)
-
-    cuts = -(-load // capacity)
-    share = -(-load // jnp.maximum(16 * cuts, 1)) * 16
-    # Blocks take the tiles in turn, so the long ones go first, to give each block its part of every size.
-    order = every - share * experts
-    first = jnp.where(order < order[:, None], cuts, 0).sum(axis=1)
-
-    tiles = min(pairs, pairs // capacity + experts)
-    cut = jnp.arange(tiles)[:, None] - first
-    owns = (cut >= 0) & (cut < cuts)
-    expert, size = (jnp.where(owns, x, 0).sum(axis=1) for x in (every, jnp.minimum(share, load - cut * share)))
-    cut, row = jnp.divmod(rank, jnp.maximum(share[chosen], 1))
-    place = jnp.where(chosen >= 0, (first[chosen] + cut) * capacity + row, tiles * capacity)
-    return _Schedule(cuts.sum()[None], expert, size, place)
-
-
 def routed_experts(
     x: BFloat16[Array, "t d"],
     rounded: Callable[[Array], Array],
@@ -96,20 +56,15 @@ def routed_experts(
     """
     experts, bits = len(weights[0].codes), weights[0].bits
     sizes = tile_sizes(chosen.size, experts)
-    used, expert, size, place = _schedule(chosen.ravel(), experts, capacity := sizes[-1])
-    slots = len(size) * capacity
-    pair = jnp.full(slots, -1).at[place].set(jnp.arange(chosen.size), mode="drop").reshape(-1, capacity)
-    token = pair // chosen.shape[1]
+    slots = schedule(chosen, experts, capacity := sizes[-1])
 
     def run(x: Tokens, weights: Sequence[Matrix], sizes: tuple[int, ...]) -> Array:
-        def tiles(rows: Array) -> Tiles:
-            return Tiles(pad_to(jnp.where(pair >= 0, rows, -1), 1, 64, -1), expert, size, used)
+        own_gains, own = gains.ravel()[slots.pair], jnp.arange(slots.pair.size).reshape(slots.pair.shape)
+        hidden = streamed.swiglu(x, weights[0], weights[1], slots.tiles(slots.token), sizes, own_gains, limit)
+        return streamed.matmul(hidden, weights[2], slots.tiles(own), sizes)
 
-        hidden = streamed.swiglu(x, weights[0], weights[1], tiles(token), sizes, gains.ravel()[pair], limit)
-        return streamed.matmul(hidden, weights[2], tiles(jnp.arange(slots).reshape(pair.shape)), sizes)
-
-    def in_bfloat16(sizes: tuple[int, ...]) -> Array:
-        return run(Tokens(widen.interleave(rounded(x), bits)), weights, sizes)
+    def in_bfloat16() -> Array:
+        return run(Tokens(widen.interleave(rounded(x), bits)), weights, sizes if capacity <= 64 else (capacity,))
 
     if bits == 4 and capacity > 64:
         # Long batches run on the FP8 tensor cores if that is exact. The check reads 6% of the weights, and looks at
@@ -118,14 +73,11 @@ def routed_experts(
 
         def in_fp8() -> Array:
             codes, scales = activations.to_fp8(x, interleaved=True)
-            own = Tokens(codes, scales.T[token].swapaxes(1, 2))
+            own = Tokens(codes, scales.T[slots.token].swapaxes(1, 2))
             return run(own, [w._replace(top=top) for w, top in zip(weights, tops, strict=True)], sizes)
 
-        y = lax.cond(jnp.stack(narrow).all(), in_fp8, lambda: in_bfloat16((capacity,)))
-    else:
-        y = in_bfloat16(sizes if capacity <= 64 else (capacity,))
-    y, place = y.reshape(slots, -1), place.reshape(chosen.shape)
-    return sum((y.at[own].get(mode="fill", fill_value=0).astype(jnp.float32) for own in place.T), jnp.float32(0))
+        return slots.combine(lax.cond(jnp.stack(narrow).all(), in_fp8, in_bfloat16))
+    return slots.combine(in_bfloat16())
 
 
 def _span(weight: Matrix) -> tuple[Int32[Array, "experts out"], Array]:

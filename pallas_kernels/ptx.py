@@ -11,7 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from pallas_kernels import target
+
 SCALAR = plgpu.Layout.WG_SPLAT(())
+EVICT_FIRST = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
 
 
 class Shared(NamedTuple):
@@ -64,6 +67,12 @@ def asm(text: str, *operands: Any, returns: Any = None, pure: bool = False) -> A
         return jax.tree.unflatten(structure, arrays)
 
     return emit(*(operand[0] for operand in wrapped))
+
+
+def end_basic_block() -> None:
+    """A branch that changes nothing, and that ptxas moves no work across. That keeps down the registers in use."""
+    if not target.interpreting():
+        asm(".reg .pred p; .reg .b32 t; AGAIN: mov.u32 t, %clock; setp.eq.u32 p, t, 0; @p bra AGAIN;")
 
 
 def _argument_type(operand: Shared | Global | Registers) -> Any:

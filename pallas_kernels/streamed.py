@@ -29,6 +29,15 @@ def matmul(x: Tokens, weight: Matrix, tiles: Tiles, sizes: tuple[int, ...]) -> B
     return _run(x, [weight], tiles, sizes)[0][:, :, : weight.codes.shape[1]]
 
 
+def transposed_matmul(
+    x: BFloat16[Array, "rows out"], weight: Matrix, tiles: Tiles, sizes: tuple[int, ...]
+) -> BFloat16[Array, "tiles capacity padded"]:
+    """x W, for input gradients. `x` is not interleaved, and the result needs `widen_transposed.in_order`."""
+    if weight.bits == 8:
+        weight = Matrix(pad_to(weight.codes, 2, 2 * BLOCK), pad_to(weight.exponents, 2, 2))
+    return _run(Tokens(x), [weight], tiles, sizes, transposed=True)[0]
+
+
 def split_matmul(
     x: Tokens, weight: Matrix, tiles: Tiles, size: int, splits: int
 ) -> Float32[Array, "tiles splits out size"]:
@@ -58,16 +67,19 @@ def _run(
     splits: int = 1,
     gains: Array | None = None,
     limit: float = 0,
+    transposed: bool = False,
 ) -> list[Array]:
     bits, gated, out = weights[0].bits, len(weights) == 2, weights[0].codes.shape[1]
-    if not gated:
+    if not gated and not transposed:
         weights = jax.tree.map(lambda part: pad_to(part, 1, 2 * part.shape[1] * BLOCK // out), weights)
     if bits == 4:  # TMA takes 16 bytes of a row at least.
         weights = [w._replace(exponents=pad_to(w.exponents, 2, 16)) for w in weights]
     _, padded, width = weights[0].codes.shape
+    if transposed:
+        padded, width = width * 8 // bits, padded * bits // 8
     count, columns = len(tiles.rows), padded * len(weights) // (2 * BLOCK)
     blocks = min(count * columns * splits, target.multiprocessors())
-    plan = Plan(sizes, bits, x.scales is not None, gated, width // BLOCK // splits, splits, columns, blocks)
+    plan = Plan(sizes, bits, x.scales is not None, gated, width // BLOCK // splits, splits, columns, blocks, transposed)
 
     def body(operands: Operands, gains: Ref, *refs: Ref) -> None:
         *out, ring, staging, rounded, meeting = refs

@@ -6,7 +6,7 @@ row, and the tokens follow in steps of their own.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32, Shaped, UInt8
 
-from pallas_kernels import gather, target, widen
+from pallas_kernels import gather, ptx, target, widen, widen_transposed
 from pallas_kernels.common import (
     COLUMNS,
     MATRIX,
@@ -27,6 +27,7 @@ from pallas_kernels.common import (
     arrive_if,
     by_column,
     by_row,
+    claim,
     load,
     operand,
     product_and,
@@ -97,6 +98,8 @@ class Plan:
     splits: int
     columns: int
     blocks: int
+    transposed: bool = False
+    """Whether the products sum over the weights' rows. An item then has 256 of their columns."""
 
     @property
     def capacity(self) -> int:
@@ -139,8 +142,14 @@ class Plan:
             run(Item(i * self.stages, tile, column, split, 0 if tiles.expert is None else tiles.expert[tile], size))
 
     def parts(self, weights: Sequence[Any], item: Item) -> list[tuple[Any, Array]]:
-        """Which 128 rows of which matrix."""
+        """Which 128 outputs of which matrix."""
         return [(weights[i], item.column) if self.gated else (weights[0], 2 * item.column + i) for i in range(2)]
+
+    def tile(self, item: Item, part: int, block: Array, stage: Array) -> tuple[Array, Array]:
+        """Which 128 rows and which 128 bytes a part of a stage holds. Transposed FP4 has both parts in each tile."""
+        if not self.transposed:
+            return block, stage
+        return (2 * stage + part, item.column) if self.bits == 4 else (stage, block)
 
 
 class Ring(NamedTuple):
@@ -175,11 +184,6 @@ def load_all(plan: Plan, operands: Operands, ring: Ring) -> None:
     gather.init(ring.landed)
     x, weights, tiles = operands
 
-    def claim(free: Ref, slots: int, step: Array) -> Array:
-        slot = lax.rem(step, slots)
-        pl.when(step >= slots)(lambda: plgpu.barrier_wait(free.at[slot]))
-        return slot
-
     def load_item(item: Item) -> None:
         starts = range(0, plan.capacity, 64)
         rows = [load(tiles.rows.at[item.tile, pl.ds(start, 64)], ROWS) for start in starts]
@@ -188,11 +192,12 @@ def load_all(plan: Plan, operands: Operands, ring: Ring) -> None:
         def _(k: Array) -> None:
             slot, stage = claim(ring.w_free, plan.w_slots, item.before + k), item.split * plan.stages + k
             for part, (matrix, block) in enumerate(plan.parts(weights, item)):
-                own, full = (item.expert, pl.ds(block * BLOCK, BLOCK)), ring.w_full.at[slot]
-                codes = matrix.codes.at[*own, pl.ds(stage * BLOCK, BLOCK)]
+                down, across = plan.tile(item, part, block, stage)
+                own, full = (item.expert, pl.ds(down * BLOCK, BLOCK)), ring.w_full.at[slot]
+                codes = matrix.codes.at[*own, pl.ds(across * BLOCK, BLOCK)]
                 plgpu.copy_gmem_to_smem(codes, ring.codes.at[slot, part], full)
                 if plan.bits == 4:
-                    exponents = matrix.exponents.at[*own, pl.ds((stage >> 1) * 16, 16)]
+                    exponents = matrix.exponents.at[*own, pl.ds((across >> 1) * 16, 16)]
                     plgpu.copy_gmem_to_smem(exponents, ring.exponents.at[slot, part], full)
 
             @pl.loop(0, plan.x_steps)
@@ -228,7 +233,7 @@ def _open_stage(plan: Plan, ring: Ring, item: Item, k: Array) -> tuple[Array, Ar
     """The stage's slot, and where its exponents start among the 16 that came with it."""
     slot = lax.rem(item.before + k, plan.w_slots)
     plgpu.barrier_wait(ring.w_full.at[slot])
-    return slot, ((item.split * plan.stages + k) & 1) * 8
+    return slot, ((item.column if plan.transposed else item.split * plan.stages + k) & 1) * 8
 
 
 def _await_tokens(plan: Plan, ring: Ring, step: Array) -> None:
@@ -243,22 +248,35 @@ def _in_bfloat16(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: I
 
     def block_exponents(k: Array) -> list[Array]:
         stage = item.split * plan.stages + jnp.minimum(k, plan.stages - 1)
-        return [w.exponents[item.expert, block, stage].astype(jnp.int32) for w, block in parts if plan.bits == 8]
+        tiles = [(w, plan.tile(item, 0, block, stage)) for w, block in parts if plan.bits == 8]
+        return [w.exponents[item.expert, *tile].astype(jnp.int32) for w, tile in tiles]
+
+    def widened(slot: Array, run: int, first_scale: Array, exponents: list[Array]) -> Iterator[Array]:
+        """Each part's operand for a run of 64 inputs."""
+        if plan.transposed and plan.bits == 4:
+            codes, scales = (ref.at[slot, run // 2, pl.ds(run % 2 * 64, 64)] for ref in (ring.codes, ring.exponents))
+            yield from widen_transposed.fp4(codes, scales, first_scale)
+        elif plan.transposed:
+            for part in range(2):
+                yield widen_transposed.fp8(ring.codes.at[slot, part, pl.ds(run * 64, 64)], exponents[part])
+        else:
+            for part in range(2):
+                scales = ring.exponents.at[slot, part, own] if plan.bits == 4 else exponents[part]
+                yield widen.from_tile(ring.codes.at[slot, part, own], scales, jnp.int32(run), first_scale, plan.bits)
 
     def stage(k: Array, exponents: list[Array]) -> list[Array]:
         following = block_exponents(k + 1)
         slot, first_scale = _open_stage(plan, ring, item, k)
-        for j, run, part in np.ndindex(plan.x_steps, runs, 2):
-            step, codes = (item.before + k) * plan.x_steps + j, ring.codes.at[slot, part, own]
-            scales = ring.exponents.at[slot, part, own] if plan.bits == 4 else exponents[part]
-            left = widen.from_tile(codes, scales, jnp.int32(j * runs + run), first_scale, plan.bits)
-            if run == part == 0:
-                _await_tokens(plan, ring, step)
-            right = ring.x.at[lax.rem(step, plan.x_slots), 0, :n, pl.ds(run * 64, 64)]
-            plgpu.wgmma(accs[part], left, right.transpose((1, 0)))
-            plgpu.wgmma_wait(1)  # This one runs while the next operand is widened.
-            if run == part == 0:
-                arrive_if((k > 0) | (j > 0), ring.x_free.at[lax.rem(step + plan.x_slots - 1, plan.x_slots)])
+        for j, run in np.ndindex(plan.x_steps, runs):
+            step = (item.before + k) * plan.x_steps + j
+            for part, left in enumerate(widened(slot, j * runs + run, first_scale, exponents)):
+                if run == part == 0:
+                    _await_tokens(plan, ring, step)
+                right = ring.x.at[lax.rem(step, plan.x_slots), 0, :n, pl.ds(run * 64, 64)]
+                plgpu.wgmma(accs[part], left, right.transpose((1, 0)))
+                plgpu.wgmma_wait(1)  # This one runs while the next operand is widened.
+                if run == part == 0:
+                    arrive_if((k > 0) | (j > 0), ring.x_free.at[lax.rem(step + plan.x_slots - 1, plan.x_slots)])
         plgpu.barrier_arrive(ring.w_free.at[slot])
         return following
 
@@ -271,33 +289,39 @@ def _in_bfloat16(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: I
 def _in_fp8(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: Item, n: int) -> list[Array]:
     """Each run of 128 products is scaled by its token's scale, and summed in float32."""
     first_row = lax.axis_index("wg") * 64
+    ahead = n <= 112  # There are registers to widen the next operand under this product.
     tops = [load(w.top.at[item.expert, pl.ds(block * BLOCK + first_row, 64)], ROWS) for w, block in parts]
 
     def stage(k: Array, totals: list[Array]) -> list[Array]:
         slot, first_scale = _open_stage(plan, ring, item, k)
 
-        def operand_of(j: Array, part: int) -> Array:
+        def operand_of(j: Any, part: int) -> Array:
             codes, scales = (ref.at[slot, part, pl.ds(first_row, 64)] for ref in (ring.codes, ring.exponents))
-            return widen.fp8_from_tile(codes, scales, j, first_scale, tops[part])
+            return widen.fp8_from_tile(codes, scales, jnp.int32(j), first_scale, tops[part])
 
-        def run(j: Array, totals: list[Array]) -> list[Array]:
-            step, new, left = (item.before + k) * plan.x_steps + j, [], None
-            x_slot = lax.rem(step, plan.x_slots)
-            for part, total in enumerate(totals):
-                left = operand_of(j, part) if left is None else left
+        def run(order: list[tuple[Any, int]], totals: list[Array]) -> list[Array]:
+            totals, left = list(totals), None
+            for (j, part), following in zip(order, [*order[1:], None], strict=True):
+                step = (item.before + k) * plan.x_steps + j
+                x_slot, left = lax.rem(step, plan.x_slots), operand_of(j, part) if left is None else left
                 if part == 0:
                     plgpu.barrier_wait(ring.x_full.at[x_slot])
                 # A wait for the second part too keeps ptxas from starting both products at once, which would spill.
                 gather.wait(ring.landed, x_slot, lax.div(step, plan.x_slots), fence=part == 0)
-                # The second operand is widened under the first product, where there are registers for it.
-                meanwhile = functools.partial(operand_of, j, 1) if part == 0 and n <= 112 else lambda: None
+                meanwhile = functools.partial(operand_of, *following) if following and ahead else lambda: None
                 products, left = product_and(left, ring.x.at[x_slot, 0, :n], meanwhile)
                 scaled = products * by_column(load(ring.x_scales.at[x_slot, :n], COLUMNS), 64)
-                new.append(lax.optimization_barrier(total + scaled))
-            release(ring.x_free.at[x_slot])
-            return new
+                totals[part] = lax.optimization_barrier(totals[part] + scaled)
+                if ahead and n > 64:
+                    ptx.end_basic_block()
+                if part == 1:
+                    release(ring.x_free.at[x_slot])
+            return totals
 
-        totals = lax.fori_loop(0, plan.x_steps, run, totals)
+        if ahead:
+            totals = run(list(np.ndindex(plan.x_steps, 2)), totals)
+        else:
+            totals = lax.fori_loop(0, plan.x_steps, lambda j, totals: run([(j, 0), (j, 1)], totals), totals)
         release(ring.w_free.at[slot])
         return totals
 

@@ -40,6 +40,13 @@ def exchange(x: Vector, mask: int, through: Ref | None = None) -> Vector:
     return ptx.asm(text, ptx.Registers(x, layout(len(x))), *shared, returns=_like(len(x), x.dtype))
 
 
+def reciprocal(x: Shaped[Array, " 128"]) -> Shaped[Array, " 128"]:
+    """In one instruction, for normal numbers."""
+    if target.interpreting():
+        return 1 / x
+    return ptx.asm("rcp.approx.ftz.f32 $0, $1;", ptx.Registers(x, layout(128)), returns=_like(128, x.dtype), pure=True)
+
+
 def lookup(table: Ref, index: Int32[Array, " d"], step: int = 0, terms: int = 1) -> Vector:
     """Σ `table[index + step · n]` for n below `terms`, from float32 in global memory."""
     run = len(index) // 128

@@ -49,7 +49,7 @@ def interleave_registers(x: BFloat16[Array, "64 k"], bits: int) -> BFloat16[Arra
             text += f"prmt.b32 ${out}, ${first + j // 2}, ${first + 2 + j // 2}, {(0x5410, 0x7632)[j % 2]};\n"
         else:
             text += f"mov.b32 ${out}, ${first + j};\n"
-    return ptx.asm(text, ptx.Registers(x, word_layout(bits)), returns=_matrix(x.shape[1]), pure=True)
+    return ptx.asm(text, ptx.Registers(x, word_layout(bits)), returns=matrix(x.shape[1]), pure=True)
 
 
 def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array, bits: int) -> BFloat16[Array, "64 64"]:
@@ -68,15 +68,15 @@ def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array,
         text += "mad.lo.u32 at, $17, 2, at;"
         text += "ld.shared.u16 s0, [at]; ld.shared.u16 s1, [at+128];"
         for block, half in np.ndindex(2, 2):
-            text += f"bfe.u32 t, s{half}, {8 * block}, 8; {_factor('t', bits)}"
-            text += _fp4(f"w{2 * block + half}", [8 * block + 2 * j + half for j in range(4)])
+            text += f"bfe.u32 t, s{half}, {8 * block}, 8; {factor_of('t', bits)}"
+            text += fp4_pairs(f"w{2 * block + half}", [8 * block + 2 * j + half for j in range(4)])
         operands = ptx.Shared(scales), first_scale
     else:
-        text += _factor("$18", bits)
+        text += factor_of("$18", bits)
         for run, half in np.ndindex(4, 2):
             text += _FETCH * (run % 2 == half == 0) + _fp8(f"w{2 * (run % 2) + half}", 4 * run + half)
         operands = (scales,)
-    return ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), column, *operands, returns=_matrix(64))
+    return ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), column, *operands, returns=matrix(64))
 
 
 FP8_SPAN, FP8_UNIT = 11, 2.0**-6
@@ -103,7 +103,7 @@ def fp8_from_tile(tile: Ref, scales: Ref, column: Array, first_scale: Array, top
     if target.interpreting():
         exponents = lax.dynamic_slice_in_dim(scales[...], first_scale + 4 * column, 4, 1).astype(jnp.int32)
         factors = jnp.repeat(power(127 + exponents - top[:, None]) / FP8_UNIT, 32, axis=1)
-        values = _fp4_values(lax.dynamic_slice_in_dim(tile[...], column * 64, 64, 1))
+        values = fp4_values(lax.dynamic_slice_in_dim(tile[...], column * 64, 64, 1))
         return interleave_fp8((values * factors).astype(jnp.float8_e4m3fn))
     text = _places(6) + _EXPONENTS + "mad.lo.u32 at, $17, 4, at; .reg .b32 low, high;"
     for half in range(2):
@@ -140,34 +140,34 @@ def from_words(codes: Array, exponents: Array) -> BFloat16[Array, "64 128"]:
     if target.interpreting():
         values = _plain_fp4(codes, exponents).reshape(64, 4, 4, 4, 2)
         return values.transpose(0, 3, 2, 1, 4).reshape(64, 128)
-    text = f"{_TEMPORARIES} .reg .b32 at; mov.u32 at, %tid.x; and.b32 at, at, 3; shl.b32 at, at, 3;"
+    text = f"{TEMPORARIES} .reg .b32 at; mov.u32 at, %tid.x; and.b32 at, at, 3; shl.b32 at, at, 3;"
     for half in range(2):
-        text += f"bfe.u32 t, ${40 + half}, at, 8; {_factor('t', 4)}"
+        text += f"bfe.u32 t, ${40 + half}, at, 8; {factor_of('t', 4)}"
         for i in range(4):
-            text += _fp4(f"${32 + 4 * half + i}", [8 * i + 2 * j + half for j in range(4)])
+            text += fp4_pairs(f"${32 + 4 * half + i}", [8 * i + 2 * j + half for j in range(4)])
     operands = (ptx.Registers(x, kind.layout) for x, kind in zip((codes, exponents), WORDS, strict=True))
-    return ptx.asm(text, *operands, returns=_matrix(128))
+    return ptx.asm(text, *operands, returns=matrix(128))
 
 
-def _fp4_values(codes: Shaped[Array, "64 bytes"]) -> Array:
+def fp4_values(codes: Shaped[Array, "64 bytes"]) -> Array:
     nibbles = lax.collapse(jnp.stack([codes & 15, codes >> 4 & 15], axis=2).astype(jnp.int32), 1)
     size = nibbles & 7
     return jnp.where(size < 2, size / 2, power(126 + size // 2) * (1 + size % 2 / 2)) * (1 - nibbles // 8 * 2)
 
 
 def _plain_fp4(codes: Shaped[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
-    return _plain(_fp4_values(codes), jnp.repeat(exponents, 32, axis=1), 4)
+    return _plain(fp4_values(codes), jnp.repeat(exponents, 32, axis=1), 4)
 
 
 def _plain(values: Array, exponents: Int32[Array, "..."], bits: int) -> Array:
     return interleave((values * power(exponents.astype(jnp.int32)) / UNIT).astype(jnp.bfloat16), bits)
 
 
-def _matrix(columns: int) -> Any:
+def matrix(columns: int) -> Any:
     return plgpu.ShapeDtypeStruct((64, columns), jnp.bfloat16, MATRIX)
 
 
-_TEMPORARIES = ".reg .b32 t, u, factor;"
+TEMPORARIES = ".reg .b32 t, u, factor;"
 _FETCH = "\nldmatrix.sync.aligned.m8n8.x4.shared.b16 {w0, w1, w2, w3}, [row]; xor.b32 row, row, 32;"
 """A word of each of this thread's two rows, from the next 16 bytes and from those after them."""
 _EXPONENTS = "bfe.u32 at, lane, 2, 3; mad.lo.u32 at, warp, 16, at; mad.lo.u32 at, at, 16, $18; add.u32 at, at, $19;"
@@ -176,19 +176,19 @@ _EXPONENTS = "bfe.u32 at, lane, 2, 3; mad.lo.u32 at, warp, 16, at; mad.lo.u32 at
 def _places(shift: int) -> str:
     """Points `row` at byte `$17 << shift` of the row of the tile $16 that this thread names to ldmatrix."""
     return f"""
-        {_TEMPORARIES} .reg .b32 lane, warp, at, row, w<4>, s0, s1;
+        {TEMPORARIES} .reg .b32 lane, warp, at, row, w<4>, s0, s1;
         mov.u32 lane, %tid.x; bfe.u32 warp, lane, 5, 2; and.b32 row, lane, 15; mad.lo.u32 row, warp, 16, row;
         mad.lo.u32 row, row, 128, $16; bfe.u32 at, lane, 4, 1; and.b32 t, lane, 7; xor.b32 at, at, t;
         mad.lo.u32 row, at, 16, row; shl.b32 at, $17, {shift}; xor.b32 row, row, at;"""
 
 
-def _factor(exponent: str, bits: int) -> str:
+def factor_of(exponent: str, bits: int) -> str:
     """A pair of bfloat16 powers of two."""
     bias, pair = _BIAS[bits], 0x00800080
     return f"\nmin.u32 t, {exponent}, {255 - bias}; mad.lo.u32 factor, t, {pair}, {bias * pair};"
 
 
-def _fp4(word: str, results: list[int]) -> str:
+def fp4_pairs(word: str, results: list[int]) -> str:
     """Result j pairs nibbles j and j + 4. A product copies a nibble to both the sign's place and the exponent's."""
     text = f"\nshr.u32 u, {word}, 8;"
     for j, result in enumerate(results):
@@ -203,6 +203,7 @@ def _fp8(word: str, first: int) -> str:
     return "".join(f"{fp8_pair(word, pair)} mul.rn.bf16x2 ${first + 2 * pair}, t, factor;" for pair in range(2))
 
 
-def fp8_pair(word: str, pair: int) -> str:
-    """Leaves two codes of a word in `t`, as bfloat16 values that are too small by 2^120."""
-    return f"\nprmt.b32 t, {word}, 0, {(0x9180, 0xB3A2)[pair]}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;"
+def fp8_pair(word: str, pair: int, apart: bool = False) -> str:
+    """Leaves two codes of a word in `t`, as bfloat16 values that are too small by 2^120: neighbours, or not."""
+    pick = ((0xA280, 0xB391) if apart else (0x9180, 0xB3A2))[pair]
+    return f"\nprmt.b32 t, {word}, 0, {pick}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;"

@@ -2,6 +2,11 @@ import os
 
 # The workers share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+# Each warpgroup of an interpreted kernel can block one of XLA's threads, which otherwise number as the cores do.
+os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
+if os.environ.get("JAX_PLATFORMS") == "cpu":  # Compiling takes the time there.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 
 import functools
 import json
@@ -19,6 +24,8 @@ from tests.oracle.make_checkpoint import make_checkpoint
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not is_hopper(jax.devices()[0]):
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("whole_gpu") and item.config.option.markexpr != "whole_gpu":
+        pytest.skip("runs alone: pytest -m whole_gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

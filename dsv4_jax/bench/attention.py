@@ -37,6 +37,20 @@ def prefill(heads: int, picks: int, cached: bool = False, tokens: int = 4096) ->
     return Workload(attention, args, flops / BF16_FLOPS, _TOLERANCE)
 
 
+def train() -> Workload:
+    """`prefill`, and the gradients of its output for the queries, the rows and the sink."""
+    forward = prefill(heads=64, picks=512)
+
+    def run(q: Array, sources: tuple[Keys, ...], sink: Array, d_out: Array, backend: str) -> tuple[Array, ...]:
+        out, pull = jax.vjp(lambda *args: attention(*args, backend=backend)[0], q, sources, sink)
+        d_q, d_sources, d_sink = pull(d_out)
+        return out, d_q, *(keys.rows for keys in d_sources), d_sink
+
+    d_out = jax.random.normal(jax.random.key(1), forward.args[0].shape, jnp.bfloat16)
+    # The golden sums each row's 128 terms in bfloat16, rounding each time by up to 2^-8.
+    return Workload(run, (*forward.args, d_out), 3.5 * forward.floor, 3e-2)
+
+
 def decode(requests: int = 64, heads: int = 64, picks: int = 512) -> Workload:
     """One token of each request, from its own ring and its own pages."""
     keys, each = jax.random.split(jax.random.key(0), 5), jnp.arange(requests)

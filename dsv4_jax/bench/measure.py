@@ -2,6 +2,7 @@
 
 import importlib
 import statistics
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ class Workload(NamedTuple):
     """Seconds that its arithmetic or its bytes take at least."""
     tolerance: float
     error: Callable[[Any, Any], float] = relative_error
+    wall: bool = False
+    """Whether it is timed by the clock, with the launches and the gaps between kernels."""
 
 
 def kernel_times(function: Callable[..., Any], *args: Any) -> list[tuple[str, float]]:
@@ -51,12 +54,19 @@ def device_time(function: Callable[..., Any], *args: Any) -> float:
     return statistics.median(sum(us for _, us in kernel_times(function, *args)) for _ in range(_RUNS))
 
 
+def wall_time(function: Callable[..., Any], *args: Any) -> float:
+    return 1e6 * statistics.median(
+        timeit.repeat(lambda: jax.block_until_ready(function(*args)), repeat=_RUNS, number=1)
+    )
+
+
 def measure(name: str, workload: Workload) -> dict[str, float]:
     ours, golden = (jax.jit(lambda *args, b=b: workload.run(*args, backend=b)) for b in ("pallas", "xla"))
     error = workload.error(ours(*workload.args), golden(*workload.args))
     if not error <= workload.tolerance:
         raise ValueError(f"{name} is wrong: it is {error:.2g} from its golden, past {workload.tolerance:.2g}")
-    times = {"us": device_time(ours, *workload.args), "xla_us": device_time(golden, *workload.args)}
+    timed = wall_time if workload.wall else device_time
+    times = {"us": timed(ours, *workload.args), "xla_us": timed(golden, *workload.args)}
     return {key: round(us, 1) for key, us in (times | {"floor_us": 1e6 * workload.floor}).items()} | {"error": error}
 
 

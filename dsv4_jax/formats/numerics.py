@@ -22,13 +22,17 @@ class Numerics:
     """Of window and compressed rows, but for their rotary dims."""
     index: Format | None = None
     """Of the indexer's queries and keys."""
+    rounds_weights: bool = False
+    """Whether such parameters are rounded to their formats where they are used."""
 
 
 RELEASE = Numerics("release", jnp.bfloat16, packed=True, inputs=FP8_ACTIVATIONS, rows=FP8_ROWS, index=MXFP4)
 EXACT = Numerics("exact", jnp.float32)
 # Dense weights keep the checkpoint's blocks: under MXFP8's finer ones they would have the very same values.
 HYBRID = dataclasses.replace(RELEASE, name="mxfp8", inputs=MXFP8)
-MODES = {mode.name: mode for mode in (RELEASE, EXACT, HYBRID)}
+BFLOAT16 = Numerics("bfloat16", jnp.bfloat16)
+QAT = dataclasses.replace(RELEASE, name="qat", packed=False, rounds_weights=True)
+MODES = {mode.name: mode for mode in (RELEASE, EXACT, HYBRID, BFLOAT16, QAT)}
 
 
 def named(name: str) -> Numerics:

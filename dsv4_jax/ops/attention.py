@@ -1,5 +1,8 @@
 """Sparse attention: one softmax over the rows that a token sees, each both key and value, and a sink."""
 
+import contextlib
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
@@ -53,7 +56,8 @@ def obstacle(q: Heads, sources: tuple[Keys, ...]) -> str | None:
 
 
 def kernel(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
-    from pallas_kernels.attention import Source, sparse_attention
+    from pallas_kernels.attention import sparse_attention
+    from pallas_kernels.attention_items import Source
     from pallas_kernels.packed_rows import PackedRows
 
     def source(keys: Keys) -> Source:
@@ -65,5 +69,34 @@ def kernel(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
     return sparse_attention(q, [source(keys) for keys in sources], sink)
 
 
+_deterministic = jax.make_user_context(False)
+
+
+def deterministic() -> contextlib.AbstractContextManager[Any]:
+    """Gradients that are traced inside this have the same bits in every run, as far as the kernels go.
+
+    Only attention's backward kernel needs it, which then sums in fixed point and is slower. XLA's own scatters need
+    `XLA_FLAGS=--xla_gpu_deterministic_ops=true`.
+    """
+    return _deterministic(True)
+
+
+def _forward(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> tuple[Result, Result]:
+    result = kernel(q, sources, sink)
+    return result, result
+
+
+def _backward(args: tuple[Heads, tuple[Keys, ...], Sink], result: Result, cotangent: Result) -> tuple[Any, ...]:
+    from pallas_kernels.attention_backward import gradients
+    from pallas_kernels.attention_items import Source
+
+    q, sources, sink = args
+    tables, to_sources = jax.vjp(lambda sources: [whole(keys.rows) for keys in sources], sources)
+    plain = [Source(table, k.start, k.count, k.width, k.picks) for table, k in zip(tables, sources, strict=True)]
+    d_q, d_tables, d_sink = gradients(q, plain, sink, result, cotangent, _deterministic.value)
+    return d_q, *to_sources(d_tables), d_sink
+
+
 def attention(q: Heads, sources: tuple[Keys, ...], sink: Sink, backend: str) -> Result:
-    return dispatch.run("attention", backend, obstacle(q, sources), kernel, golden, q, sources, sink)
+    why, gradient = obstacle(q, sources), dispatch.Gradient(_forward, _backward)
+    return dispatch.run("attention", backend, why, kernel, golden, q, sources, sink, gradient=gradient)

@@ -73,8 +73,8 @@ def golden(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "grou
 
 def obstacle(x: Inputs, style: Style) -> str | None:
     width, format = (128, MXFP4) if style.for_indexer else (512, FP8_ROWS)
-    if style.format != format or x.weight.dtype != jnp.bfloat16:
-        return "the kernel makes bfloat16 rows, rounded as released"
+    if style.format not in (format, None) or x.weight.dtype != jnp.bfloat16:
+        return "the kernel makes bfloat16 rows, rounded as released or not at all"
     rotary = 2 * x.rotation.cos.shape[1]
     if (len(x.weight), rotary) != (width, 64):
         return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {rotary}"
@@ -85,7 +85,9 @@ def kernel(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "grou
     from pallas_kernels.compressor import compress
 
     if cached is None:
-        return compress(*x, style.eps)
+        return compress(*x, style.eps, rounds=style.format is not None)
+    if style.format is None:
+        return cached.pages.put(cached.slots, compress(*x, style.eps, cached.ring.plain, rounds=False))
     pages, structure = jax.tree.flatten(cached.pages)
     return jax.tree.unflatten(structure, compress(*x, style.eps, cached.ring.plain, pages, cached.slots))
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -36,6 +36,15 @@ def choose(op: str, backend: str, obstacle: str | None, device: str | None) -> C
     return Choice(op, "xla", reason)
 
 
+class Gradient(NamedTuple):
+    """A kernel's own backward pass. Both functions also take the op's static arguments."""
+
+    forward: Callable[..., tuple[Any, Any]]
+    """From the arguments to the result, and what to save besides the arguments."""
+    backward: Callable[..., tuple[Any, ...]]
+    """From the arguments' tuple, the saved values and the cotangent to the arguments' cotangents. None is zero."""
+
+
 def run(
     op: str,
     backend: str,
@@ -43,9 +52,10 @@ def run(
     kernel: Callable[..., Any],
     golden: Callable[..., Any],
     *args: Any,
+    gradient: Gradient | None = None,
     **static: Any,
 ) -> Any:
-    """`kernel(*args, **static)` with the gradient of `golden`, or else `golden` itself."""
+    """`kernel(*args, **static)` with `gradient` or else that of `golden`; or `golden` itself."""
     device = _checks.default_device()
     # A machine without a GPU can still compile for one, so there the refusal waits for lowering.
     deferred = backend == "pallas" and device.platform == "cpu"
@@ -55,7 +65,11 @@ def run(
         _log.value.choices.append(choice)
     if choice.backend == "xla":
         return golden(*args, **static)
-    return _with_gradient_of(_Bound(golden, tuple(static.items())), _Bound(kernel, tuple(static.items())), *args)
+
+    def bound(function: Callable[..., Any]) -> _Bound:
+        return _Bound(function, tuple(static.items()))
+
+    return _differentiable(bound(kernel), bound(golden), gradient and Gradient(*map(bound, gradient)), *args)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,18 +113,30 @@ mlir.register_lowering(_on_gpu, _refuse_lowering)
 mlir.register_lowering(_on_gpu, lambda _, x: [x], platform="cuda")
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_gradient_of(golden: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:
-    del golden
-    return _guarded(kernel, *args)
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _guarded(kernel: Callable[..., Any], *args: Any) -> Any:
     return kernel(*(args if target.interpreting() else jax.tree.map(_on_gpu.bind, args)))
 
 
-_with_gradient_of.defvjp(
-    lambda _, kernel, *args: (_guarded(kernel, *args), args),
-    lambda golden, _, args, cotangent: jax.vjp(golden, *args)[1](cotangent),
-)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _differentiable(kernel: _Bound, golden: _Bound, gradient: Gradient | None, *args: Any) -> Any:
+    del golden, gradient
+    return _guarded(kernel, *args)
+
+
+def _forward(kernel: _Bound, _: _Bound, gradient: Gradient | None, *args: Any) -> tuple[Any, Any]:
+    result, saved = _guarded(gradient.forward, *args) if gradient else (_guarded(kernel, *args), None)
+    return result, (args, saved)
+
+
+def _backward(_: _Bound, golden: _Bound, gradient: Gradient | None, kept: Any, cotangent: Any) -> tuple[Any, ...]:
+    args, saved = kept
+    return _jitted(gradient.backward, args, saved, cotangent) if gradient else jax.vjp(golden, *args)[1](cotangent)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jitted(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+_differentiable.defvjp(_forward, _backward)

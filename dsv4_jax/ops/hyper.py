@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,9 +63,15 @@ class Constants(NamedTuple):
     norm_eps: float
 
 
-def _project(streams: Streams, fn: Float32[Array, "m nd"], norm_eps: float) -> Float32[Array, "t m"]:
-    flat = as_stored(lax.collapse(streams, 1))
-    return einsum("ti,mi->tm", flat, fn) * lax.rsqrt(jnp.mean(flat * flat, axis=1, keepdims=True) + norm_eps)
+def _sums(streams: Streams, fn: Float[Array, "m nd"]) -> tuple[Float32[Array, "t m"], Float32[Array, "t 1"]]:
+    """The projections, and the sum of squares."""
+    flat = lax.collapse(streams, 1)
+    wide = as_stored(flat)
+    return einsum("ti,mi->tm", wide if fn.dtype == wide.dtype else flat, fn), (wide * wide).sum(axis=1, keepdims=True)
+
+
+def _normed(sums: tuple[Array, Array], width: int, norm_eps: float) -> Float32[Array, "t m"]:
+    return sums[0] * lax.rsqrt(sums[1] / width + norm_eps)
 
 
 def _sinkhorn(logits: Float32[Array, "t n n"], rounds: int, eps: float) -> Float32[Array, "t n n"]:
@@ -76,18 +83,23 @@ def _sinkhorn(logits: Float32[Array, "t n n"], rounds: int, eps: float) -> Float
     return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 2), 1), first)
 
 
-@functools.partial(jax.jit, static_argnames="constants")
-def mix_of(streams: Streams, w: Weights, constants: Constants) -> Mix:
-    n, (rounds, eps, norm_eps) = streams.shape[1], constants
-    logits = _project(streams, w.fn, norm_eps) * w.scale[np.repeat([0, 1, 2], [n, n, n * n])] + w.base
+def _mix(sums: tuple[Array, Array], w: Weights, constants: Constants, sinkhorn: Callable[..., Array]) -> Mix:
+    n, (rounds, eps, norm_eps) = Mix(sums[0])._n, constants
+    logits = _normed(sums, w.fn.shape[1], norm_eps) * jnp.repeat(w.scale, np.array([n, n, n * n])) + w.base
     pre, post, comb = jnp.split(logits, [n, 2 * n], axis=1)
-    comb = _sinkhorn(comb.reshape(-1, n, n), rounds, eps).reshape(-1, n * n)
+    comb = sinkhorn(comb.reshape(-1, n, n), rounds, eps).reshape(-1, n * n)
     return Mix(jnp.concatenate([jax.nn.sigmoid(pre) + eps, 2 * jax.nn.sigmoid(post), comb], axis=1))
 
 
 @functools.partial(jax.jit, static_argnames="constants")
+def mix_of(streams: Streams, w: Weights, constants: Constants) -> Mix:
+    return _mix(_sums(streams, w.fn), w, constants, _sinkhorn)
+
+
+@functools.partial(jax.jit, static_argnames="constants")
 def final_pre(streams: Streams, w: Weights, constants: Constants) -> Float32[Array, "t n"]:
-    return jax.nn.sigmoid(_project(streams, w.fn, constants.norm_eps) * w.scale + w.base) + constants.eps
+    projections = _normed(_sums(streams, w.fn), w.fn.shape[1], constants.norm_eps)
+    return jax.nn.sigmoid(projections * w.scale + w.base) + constants.eps
 
 
 @jax.jit
@@ -123,15 +135,40 @@ def obstacle(streams: Streams) -> str | None:
     return None
 
 
-def kernel(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> Step:
+def _forward(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> tuple[Step, Any]:
     from pallas_kernels import hyper
 
     pending = residual.pending and (residual.pending[0], residual.pending[1].numbers)
     streams, sums = hyper.expand_and_project(residual.streams, pending, w.fn)
     x, numbers = hyper.mix_and_collapse(streams, sums, w.base, w.scale, gain, *constants)
-    return streams, x, Mix(numbers)
+    return (streams, x, Mix(numbers)), (streams, hyper.totals(sums, len(x)))
+
+
+def kernel(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> Step:
+    return _forward(residual, w, gain, constants)[0]
+
+
+def _backward(args: Any, saved: Any, cotangent: Step, constants: Constants) -> tuple[Any, ...]:
+    """The golden's VJP, from the saved sums, with Sinkhorn's rounds in one kernel and the products in bfloat16."""
+    from pallas_kernels import sinkhorn
+
+    (residual, w, gain), (streams, sums) = args, saved
+    with_kernel = jax.custom_vjp(_sinkhorn, nondiff_argnums=(1, 2))
+    with_kernel.defvjp(
+        lambda logits, *rest: (_sinkhorn(logits, *rest), logits),
+        lambda rounds, eps, logits, d_comb: (sinkhorn.gradient(logits, d_comb, rounds, eps),),
+    )
+
+    def from_sums(streams: Streams, sums: tuple[Array, Array], w: Weights, gain: Array) -> Step:
+        mix = _mix(sums, w, constants, with_kernel)
+        return streams, norm(collapse(streams, mix.pre), gain, constants.norm_eps), mix
+
+    d_streams, d_sums, d_w, d_gain = jax.vjp(from_sums, streams, sums, w, gain)[1](cotangent)
+    more, d_fn = jax.vjp(lambda streams, fn: _sums(streams, fn.astype(streams.dtype)), streams, w.fn)[1](d_sums)
+    return *jax.vjp(Residual.settled, residual)[1](d_streams + more), d_w._replace(fn=d_fn), d_gain
 
 
 def step(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants, backend: str) -> Step:
-    why = obstacle(residual.streams)
-    return dispatch.run("hyper", backend, why, kernel, golden, residual, w, gain, constants=constants)
+    why, gradient = obstacle(residual.streams), dispatch.Gradient(_forward, _backward)
+    args = residual, w, gain
+    return dispatch.run("hyper", backend, why, kernel, golden, *args, gradient=gradient, constants=constants)

@@ -61,8 +61,8 @@ def golden(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"
 
 def obstacle(q: Queries, k: int, format: Format | None) -> str | None:
     _, heads, width = q.shape
-    if format != MXFP4 or q.dtype != jnp.bfloat16:
-        return "the kernel takes bfloat16 queries and keys that are rounded to MXFP4"
+    if format not in (MXFP4, None) or q.dtype != jnp.bfloat16:
+        return "the kernel takes bfloat16 queries and keys that are rounded to MXFP4 or not at all"
     if heads > 64 or width != 128 or k > 4096:
         return f"the kernel takes up to 64 heads of width 128 and 4096 picks, not {heads} of width {width} and {k}"
     return None
@@ -81,12 +81,14 @@ def _as_fp8(x: Float[Array, "... d"]) -> tuple[Array, Array]:
     return (x * down[..., None]).astype(jnp.float8_e4m3fn), up
 
 
-def kernel(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"]:
+def kernel(q: Queries, weights: Weights, keys: Keys, k: int, rounded: bool) -> Int[Array, "t k"]:
     from pallas_kernels import indexer, top_k
 
     rows, width, spare = keys.rows, top_k.padded_width(keys.width), indexer.HEADS - q.shape[1]
     q, weights = jnp.pad(q, ((0, 0), (0, spare), (0, 0))), jnp.pad(weights.astype(jnp.float32), ((0, 0), (0, spare)))
-    if isinstance(rows, Paged) and reads_pages(keys):
+    if not rounded:
+        score, tables = indexer.shared_scores, (whole(rows), jnp.ones(len(rows), jnp.float32))
+    elif isinstance(rows, Paged) and reads_pages(keys):
         assert rows.page == indexer.PAGE
         score, tables = indexer.paged_scores, (rows.store.codes, rows.store.scales, rows.table)
     else:
@@ -100,6 +102,11 @@ def kernel(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"
     return map_chunks(select, max(1, _SCORE_BYTES // (2 * width)), q, weights, *ranges)
 
 
+_KERNELS = [functools.partial(kernel, rounded=rounded) for rounded in (False, True)]
+
+
 def select(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | None, backend: str) -> Int[Array, "t k"]:
     """The k best keys of each token. `q` and the keys are rounded to `format` already."""
-    return dispatch.run("indexer", backend, obstacle(q, k, format), kernel, golden, q, weights, keys, k=k)
+    return dispatch.run(
+        "indexer", backend, obstacle(q, k, format), _KERNELS[format is not None], golden, q, weights, keys, k=k
+    )

@@ -70,15 +70,47 @@ def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed) -> Float[Arra
     return linear.widened(x, streamed_loop.Matrix(*_stack(weight, x.shape[1]))).reshape(len(x), -1)
 
 
+def _input_gradient(d_y: Float[Array, "... out"], x: Array, weight: Packed, groups: int) -> Float[Array, "... in"]:
+    from pallas_kernels import linear, streamed_loop
+
+    d_y = d_y.reshape(-1, groups, weight.shape[0] // groups)
+    return linear.transposed(d_y, streamed_loop.Matrix(*_stack(weight, groups))).reshape(x.shape)
+
+
+_GRADIENT = dispatch.Gradient(
+    lambda x, weight, inputs: (kernel(x, weight, inputs), None),
+    lambda args, _, d_y, inputs: (_input_gradient(d_y, args[0], args[1], 1), None),
+)
+_GROUPED_GRADIENT = dispatch.Gradient(
+    lambda x, weight: (grouped_kernel(x, weight), None),
+    lambda args, _, d_y: (_input_gradient(d_y, args[0], args[1], args[0].shape[1]), None),
+)
+
+
+def _better_widened(tokens: int, backend: str) -> bool:
+    return backend == "auto" and tokens > 4 * SHORT
+
+
+def _is_plain(weight: Weight) -> bool:
+    """Then the op is XLA's own matmul, which needs no kernel."""
+    return not isinstance(weight, Packed) and weight.dtype == jnp.bfloat16
+
+
 def linear(x: Input, weight: Weight, inputs: Format | None, backend: str) -> Float[Array, "... out"]:
+    if _is_plain(weight):
+        return golden(x, weight, inputs)
     why = obstacle(x, weight)
     if inputs != blocks.FP8_ACTIVATIONS:
         why = why or "the kernel takes inputs rounded to FP8 in blocks of 128"
-    return dispatch.run("linear", backend, why, kernel, golden, x, weight, inputs=inputs)
+    gradient = None if isinstance(x, Packed) or _better_widened(math.prod(x.shape[:-1]), backend) else _GRADIENT
+    return dispatch.run("linear", backend, why, kernel, golden, x, weight, gradient=gradient, inputs=inputs)
 
 
 def grouped_linear(x: Float[Array, "t groups in"], weight: Weight, backend: str) -> Float[Array, "t out"]:
+    if _is_plain(weight):
+        return grouped_golden(x, weight)
     why = obstacle(x, weight, x.shape[1])
-    if backend == "auto" and len(x) > 4 * SHORT:
+    if _better_widened(len(x), backend):
         why = why or f"above {4 * SHORT} tokens, widening the weights once and a plain matmul are faster"
-    return dispatch.run("grouped_linear", backend, why, grouped_kernel, grouped_golden, x, weight)
+    functions = grouped_kernel, grouped_golden
+    return dispatch.run("grouped_linear", backend, why, *functions, x, weight, gradient=_GROUPED_GRADIENT)

@@ -1,7 +1,7 @@
 """Routing, and the routed experts."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,13 +47,14 @@ def _top_k_kernel(scores: Float32[Array, "t e"], k: int) -> Int[Array, "t k"]:
 
 @jax.jit
 def routing_weights(logits: Float32[Array, "t e"], experts: Int[Array, "t k"], total: float) -> Float32[Array, "t k"]:
-    """The chosen experts' scores, scaled to sum to `total`.
+    """The chosen experts' scores, scaled to sum to `total`."""
+    return total * shares(jnp.take_along_axis(logits, experts, axis=1))
 
-    Works on their logarithms: softplus underflows for very negative logits, which would give 0 / 0.
-    """
-    chosen = jnp.take_along_axis(logits, experts, axis=1)
-    log_softplus = jnp.where(chosen < -20, chosen, jnp.log(jax.nn.softplus(jnp.maximum(chosen, -30))))
-    return total * jax.nn.softmax(log_softplus / 2, axis=1)
+
+def shares(logits: Float32[Array, "t n"]) -> Float32[Array, "t n"]:
+    """Scores that sum to 1. From their logarithms: softplus underflows for very negative logits, giving 0 / 0."""
+    log_softplus = jnp.where(logits < -20, logits, jnp.log(jax.nn.softplus(jnp.maximum(logits, -30))))
+    return jax.nn.softmax(log_softplus / 2, axis=1)
 
 
 def swiglu(gate: Float[Array, "..."], up: Float[Array, "..."], limit: float) -> Float32[Array, "..."]:
@@ -104,26 +105,58 @@ def golden(
 
 def obstacle(experts: Experts, inputs: Format | None) -> str | None:
     _, inner, hidden = experts.w1.shape
-    if not isinstance(experts.w1, Packed) or inputs != FP8_ACTIVATIONS:
-        return "the kernel takes packed weights, and inputs rounded to FP8 in blocks of 128"
-    multiple = 1024 // experts.w1.format.bits
+    if isinstance(experts.w1, Packed):
+        multiple = 1024 // experts.w1.format.bits
+        if inputs not in (FP8_ACTIVATIONS, None):
+            return "the kernel takes inputs that are rounded to FP8 in blocks of 128, or not at all"
+    else:
+        multiple = 128
+        if experts.w1.dtype != jnp.bfloat16:
+            return f"the kernel takes packed or bfloat16 weights, not {experts.w1.dtype}"
     if inner % multiple or hidden % multiple:
         return f"the kernel takes widths that are multiples of {multiple}, not {hidden} and {inner}"
     return None
 
 
+def _matrices(experts: Experts) -> list[Any]:
+    from pallas_kernels.streamed_loop import Matrix
+
+    return [Matrix(w.codes, exponents(w.scales)) if isinstance(w, Packed) else w for w in experts]
+
+
 def kernel(
     x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
 ) -> Float32[Array, "t d"]:
-    from pallas_kernels import moe, streamed_loop
+    from pallas_kernels import moe
 
-    weights = [streamed_loop.Matrix(w.codes, exponents(w.scales)) for w in experts if isinstance(w, Packed)]
-    rounded = functools.partial(fake_quantize, format=inputs)
-    return moe.routed_experts(x, rounded, routing.experts, routing.weights, weights, limit)
+    if not isinstance(experts.w1, Packed) or inputs is None:
+        return _forward(x, routing, experts, limit, inputs)[0]
+    return moe.routed_experts(x, functools.partial(fake_quantize, format=inputs), *routing, _matrices(experts), limit)
+
+
+def _hidden(gate: Array, up: Array, weight: Array, limit: float, inputs: Format | None) -> Array:
+    return fake_quantize((weight[..., None] * swiglu(gate, up, limit)).astype(gate.dtype), inputs)
+
+
+def _forward(x: Array, routing: Routing, experts: Experts, limit: float, inputs: Format | None) -> tuple[Array, Any]:
+    from pallas_kernels import moe_training
+
+    hidden = functools.partial(_hidden, limit=limit, inputs=inputs)
+    return moe_training.forward(fake_quantize(x, inputs), *routing, _matrices(experts), hidden)
+
+
+def _backward(args: Any, saved: Any, d_y: Array, limit: float, inputs: Format | None) -> tuple[Any, ...]:
+    from pallas_kernels import moe_training
+
+    (x, routing, experts), hidden = args, functools.partial(_hidden, limit=limit, inputs=inputs)
+    own = fake_quantize(x, inputs), routing.weights, _matrices(experts), hidden
+    d_x, d_weights, d_experts = moe_training.backward(*own, saved, d_y.astype(x.dtype))
+    return d_x, Routing(cast(Any, None), d_weights), d_experts and Experts(*d_experts)
 
 
 def routed_experts(
     x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None, backend: str
 ) -> Float32[Array, "t d"]:
-    why = obstacle(experts, inputs)
-    return dispatch.run("moe", backend, why, kernel, golden, x, routing, experts, limit=limit, inputs=inputs)
+    why, gradient = obstacle(experts, inputs), dispatch.Gradient(_forward, _backward)
+    args = x, routing, experts
+    return dispatch.run("moe", backend, why, kernel, golden, *args, gradient=gradient, limit=limit, inputs=inputs)

@@ -1,12 +1,14 @@
 """Runs Mosaic GPU kernels without a GPU: in Pallas's interpreter, and through ptxas for an H100."""
 
 import contextlib
+import functools
 import os
 import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.state.primitives import swap_p
@@ -88,3 +90,50 @@ def assert_compiles_cleanly(capfd, function, *args):
     assert set(spills) == {"0"}, log
     assert not re.search("serialized|ignored", log), log
     return compiled
+
+
+def pulled_back(function, *args):
+    """The gradients of `function` for a fixed random cotangent, and its results."""
+    results, pull = jax.vjp(function, *args)
+    cotangent = jax.tree.map(lambda x: jax.random.normal(jax.random.key(1), x.shape).astype(x.dtype), results)
+    return pull(cotangent), results
+
+
+def in_float32(tree):
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, tree)
+
+
+_poisoning = jax.make_user_context(False)  # Has every kernel traced anew.
+
+
+def _on_poisoned_memory(kernel, body, *, out_type, **options):
+    def run(*args):
+        outs = jax.tree.map(
+            lambda x: jax.new_ref(jnp.full(x.shape, -1, f"int{8 * x.dtype.itemsize}").view(x.dtype)), out_type
+        )
+        own = outs if isinstance(outs, list | tuple) else [outs]
+        kernel(lambda *refs: body(*refs[: len(args)], *own, *refs[len(args) :]), out_type=(), **options)(*args)
+        return jax.tree.map(jax.freeze, outs)
+
+    return run
+
+
+def poisoned():
+    """Kernels that are traced inside this find every bit of their results set, which is NaN in each float type."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch.object(plgpu, "kernel", functools.partial(_on_poisoned_memory, plgpu.kernel)))
+    stack.enter_context(_poisoning(True))
+    return stack
+
+
+def twice(function, *args):
+    """The result, which must have the same bits in a second run on poisoned memory."""
+    got = jax.jit(function)(*args)
+    with poisoned():
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(function)(*args), got)
+    return got
+
+
+def interpret(function, *args):
+    with interpreted():
+        return jax.jit(function)(*args)

@@ -1,3 +1,5 @@
+import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -10,7 +12,7 @@ from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import attention
 from dsv4_jax.ops.keys import Keys
 from tests.helpers import error
-from tests.kernels.harness import assert_compiles_cleanly, interpreted
+from tests.kernels.harness import assert_compiles_cleanly, in_float32, interpret, pulled_back, twice
 
 on_kernel = functools.partial(attention.attention, backend="pallas")
 
@@ -59,9 +61,7 @@ def check(got, args):
 @pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
-    with interpreted():
-        got = jax.jit(on_kernel)(*args)
-    check(got, args)
+    check(interpret(on_kernel, *args), args)
 
 
 @pytest.mark.kernel
@@ -91,9 +91,7 @@ def test_compiles(capfd, sizes):
 )
 def test_on_gpu(sizes):
     args = case(*sizes)
-    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
-    check(got, args)
-    np.testing.assert_array_equal(got[0], again[0])
+    check(twice(on_kernel, *args), args)
 
 
 @pytest.mark.gpu
@@ -109,16 +107,44 @@ def test_buffers_past_two_gigabytes():
     check((out[-50:], total[-50:]), (q, (window, keys), sink))
 
 
+def gradients(q, sources, sink, backend="pallas"):
+    """Of both results, for q, each source's rows and the sink."""
+
+    def run(q, tables, sink):
+        own = tuple(dataclasses.replace(keys, rows=rows) for keys, rows in zip(sources, tables, strict=True))
+        return attention.attention(q, own, sink, backend)
+
+    return pulled_back(run, q, [keys.rows for keys in sources], sink)[0]
+
+
+def check_gradients(got, args):
+    """Against float32, as the golden scatters in bfloat16. The output, P, dS and the result are each rounded."""
+    want = jax.jit(functools.partial(gradients, backend="xla"))(*in_float32(args))
+    for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert error(one, other) <= 8e-3
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("sizes", [(3, 64, 70, True), (11, 8, 20, False)])
+def test_gradients_interpreted(sizes):
+    args = case(*sizes, window=40)
+    check_gradients(interpret(gradients, *args), args)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("heads", "mode"), [(64, contextlib.nullcontext), (16, attention.deterministic)])
+def test_gradients_compile(capfd, heads, mode):
+    with mode():
+        assert_compiles_cleanly(capfd, gradients, *case(200, heads, 512, True))
+
+
 @pytest.mark.gpu
-def test_gradients_are_the_goldens():
-    q, sources, sink = case(40, 64, 100, True)
-
-    def gradients(backend):
-        def loss(q, rows, sink):
-            window = Keys(rows, sources[0].start, sources[0].count, 128)
-            return attention.attention(q, (window, sources[1]), sink, backend)[0].astype(jnp.float32).sum()
-
-        return jax.jit(jax.grad(loss, (0, 1, 2)))(q, sources[0].rows, sink)
-
-    for got, want in zip(gradients("pallas"), gradients("xla"), strict=True):
-        assert error(got, want) <= 2e-2  # Both scatter in bfloat16, in no fixed order.
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 64, 512, True), (1001, 64, 512, True), (133, 128, 900, False), (2003, 4, 33, True), (77, 24, 70, False)],
+)
+def test_gradients_on_gpu(sizes):
+    args = case(*sizes)
+    check_gradients(jax.jit(gradients)(*args), args)
+    with attention.deterministic():
+        check_gradients(twice(gradients, *args), args)

@@ -10,12 +10,12 @@ from dsv4_jax.formats.rows import Store
 from dsv4_jax.ops import compressor
 from dsv4_jax.ops.rope import Rotation
 from tests.helpers import error
-from tests.kernels.harness import assert_compiles_cleanly, interpreted
+from tests.kernels.harness import assert_compiles_cleanly, interpret, twice
 
 
-def on_kernel(x, cached, backend="pallas"):
+def on_kernel(x, cached, backend="pallas", rounds=True):
     for_indexer = len(x.weight) == 128
-    style = compressor.Style(for_indexer, MXFP4 if for_indexer else FP8_ROWS, 1e-6)
+    style = compressor.Style(for_indexer, (MXFP4 if for_indexer else FP8_ROWS) if rounds else None, 1e-6)
     return compressor.compress(x, cached, style, backend)
 
 
@@ -54,9 +54,7 @@ KINDS = [(4, 512, True), (4, 128, True), (128, 512, False), (4, 128, False)]
 @pytest.mark.kernel
 def test_interpreted(kind):
     args = case(3 if kind[0] == 4 else 1, *kind)
-    with interpreted():
-        got = jax.jit(on_kernel)(*args)
-    check(got, args)
+    check(interpret(on_kernel, *args), args)
 
 
 @pytest.mark.kernel
@@ -69,9 +67,7 @@ def test_compiles(capfd, kind):
 @pytest.mark.parametrize("kind", [*KINDS, (128, 512, True)])
 def test_on_gpu(kind):
     args = case(333, *kind)
-    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
-    check(got, args)
-    jax.tree.map(np.testing.assert_array_equal, got, again)
+    check(twice(on_kernel, *args), args)
 
 
 @pytest.mark.gpu
@@ -80,3 +76,12 @@ def test_pages_past_two_gigabytes():
     pages = jax.tree.map(functools.partial(jnp.pad, pad_width=((ahead, 0), (0, 0))), cached.pages)
     far = cached._replace(pages=pages, slots=jnp.where(cached.slots < 0, -1, cached.slots + ahead))
     check(jax.tree.map(lambda part: part[ahead:], jax.jit(on_kernel)(x, far)), (x, cached))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS[1:3])
+def test_without_rounding(kind):
+    x, cached = case(33, *kind)
+    cached = cached and cached._replace(pages=Store.of(cached.pages.take(jnp.arange(36))))
+    got, want = twice(functools.partial(on_kernel, rounds=False), x, cached), on_kernel(x, cached, "xla", False)
+    assert error(*jax.tree.leaves((got, want))) <= 2e-3  # Few values round to the other bfloat16.

@@ -2,12 +2,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from dsv4_jax.ops import hyper
 from tests.helpers import error
-from tests.kernels.harness import assert_compiles_cleanly, interpreted
+from tests.kernels.harness import assert_compiles_cleanly, in_float32, interpret, pulled_back, twice
 
 step = functools.partial(hyper.step, constants=hyper.Constants(20, 1e-6, 1e-6))
 on_kernel = functools.partial(step, backend="pallas")
@@ -36,9 +35,7 @@ def check(got, args):
 @pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
-    with interpreted():
-        got = jax.jit(on_kernel)(*args)
-    check(got, args)
+    check(interpret(on_kernel, *args), args)
 
 
 @pytest.mark.kernel
@@ -51,9 +48,7 @@ def test_compiles(capfd, sizes):
 @pytest.mark.parametrize("sizes", [(1, 4096, True), (37, 7168, True), (3001, 4096, True), (130, 256, False)])
 def test_on_gpu(sizes):
     args = case(*sizes)
-    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
-    check(got, args)
-    jax.tree.map(np.testing.assert_array_equal, got, again)
+    check(twice(on_kernel, *args), args)
 
 
 @pytest.mark.gpu
@@ -61,3 +56,33 @@ def test_streams_past_two_gigabytes():
     residual, *weights = case(70016, 4096, True)
     last = functools.partial(jax.tree.map, lambda x: x[-100:])
     check(last(jax.jit(on_kernel)(residual, *weights)), (last(residual), *weights))
+
+
+def gradients(*args, backend="pallas"):
+    return pulled_back(functools.partial(step, backend=backend), *args)[0]
+
+
+def check_gradients(got, args):
+    """Against float32. Only sums over few tokens are allowed the noise that cancelling terms leave."""
+    (residual, w, gain), want = got, jax.jit(functools.partial(gradients, backend="xla"))(*in_float32(args))
+    for one, other in zip(jax.tree.leaves((residual, gain)), jax.tree.leaves((want[0], want[2])), strict=True):
+        assert error(one, other) <= 8e-3
+    assert max(jax.tree.leaves(jax.tree.map(error, w, want[1]))) <= 2e-2
+
+
+@pytest.mark.kernel
+def test_gradients_interpreted():
+    args = case(9, 256, True)
+    check_gradients(interpret(gradients, *args), args)
+
+
+@pytest.mark.kernel
+def test_gradients_compile(capfd):
+    assert_compiles_cleanly(capfd, gradients, *jax.eval_shape(lambda: case(100, 256, True)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(301, 4096, True), (130, 256, False)])
+def test_gradients_on_gpu(sizes):
+    args = case(*sizes)
+    check_gradients(jax.jit(gradients)(*args), args)

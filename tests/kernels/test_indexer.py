@@ -10,7 +10,7 @@ from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import indexer
 from dsv4_jax.ops.keys import Keys
 from pallas_kernels import top_k
-from tests.kernels.harness import assert_compiles_cleanly, interpreted
+from tests.kernels.harness import assert_compiles_cleanly, interpret, interpreted, twice
 
 K = 40
 on_kernel = functools.partial(indexer.select, k=K, format=MXFP4, backend="pallas")
@@ -42,9 +42,7 @@ def case(tokens, heads, width, requests):
 @pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
-    with interpreted():
-        got = jax.jit(on_kernel)(*args)
-    np.testing.assert_array_equal(got, indexer.golden(*args, K))
+    np.testing.assert_array_equal(interpret(on_kernel, *args), indexer.golden(*args, K))
 
 
 def check_top_k(tokens, width, k):
@@ -87,8 +85,10 @@ def test_scratch_stays_under_a_gigabyte(capfd):
 @pytest.mark.parametrize("sizes", [(1, 64, 64, 1), (333, 64, 20001, 0), (6, 64, 40000, 6), (201, 16, 4128, 3)])
 def test_on_gpu(sizes):
     args = case(*sizes)
-    for _ in range(2):
-        np.testing.assert_array_equal(jax.jit(on_kernel)(*args), indexer.golden(*args, K))
+    for format in (MXFP4, None):
+        np.testing.assert_array_equal(
+            twice(functools.partial(on_kernel, format=format), *args), indexer.golden(*args, K)
+        )
 
 
 @pytest.mark.gpu

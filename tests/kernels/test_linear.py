@@ -1,13 +1,12 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, Packed
 from dsv4_jax.model.weights import packed_normal
 from dsv4_jax.ops import linear
 from tests.helpers import error
-from tests.kernels.harness import assert_compiles_cleanly, interpreted
+from tests.kernels.harness import assert_compiles_cleanly, interpret, pulled_back, twice
 
 
 def on_kernel(x, weight, backend="pallas"):
@@ -34,9 +33,7 @@ def check(got, args):
 @pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
-    with interpreted():
-        got = jax.jit(on_kernel)(*args)
-    check(got, args)
+    check(interpret(on_kernel, *args), args)
 
 
 @pytest.mark.kernel
@@ -60,12 +57,36 @@ def test_compiles(capfd, sizes):
 )
 def test_on_gpu(sizes):
     args = case(*sizes)
-    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
-    check(got, args)
-    np.testing.assert_array_equal(got, again)
+    check(twice(on_kernel, *args), args)
 
 
 @pytest.mark.gpu
 def test_an_output_past_two_gigabytes():
     x, weight = case(32768, 70000, 128)
     check(jax.jit(on_kernel)(x, weight)[-300:], (x[-300:], weight))
+
+
+def gradient(x, weight, backend="pallas"):
+    return pulled_back(lambda x: on_kernel(x, weight, backend), x)[0][0]
+
+
+def check_gradient(got, args):
+    assert error(got, gradient(*args, "xla"), axis=-1).max() <= 4e-3
+
+
+@pytest.mark.kernel
+def test_gradient_interpreted():
+    args = case(512, 5, 2, 384)
+    check_gradient(interpret(gradient, *args), args)
+
+
+@pytest.mark.kernel
+def test_gradient_compiles(capfd):
+    assert_compiles_cleanly(capfd, gradient, *jax.eval_shape(lambda: case(32768, 4096, 1024)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(1536, 17, 7168), (4096, 301, 384), (8192, 40, 8, 4096)])
+def test_gradient_on_gpu(sizes):
+    args = case(*sizes)
+    check_gradient(jax.jit(gradient)(*args), args)

@@ -11,7 +11,7 @@ from dsv4_jax.ops import moe
 from pallas_kernels import streamed, widen
 from pallas_kernels.streamed_loop import Matrix, Tiles, Tokens
 from tests.helpers import error
-from tests.kernels.harness import assert_compiles_cleanly, interpreted
+from tests.kernels.harness import assert_compiles_cleanly, interpret, interpreted, pulled_back, twice
 
 experts_on = functools.partial(moe.routed_experts, limit=10.0, inputs=FP8_ACTIVATIONS)
 on_kernel = functools.partial(experts_on, backend="pallas")
@@ -48,9 +48,7 @@ def check(got, args, on_fp8_cores=False):
 @pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
-    with interpreted():
-        got = jax.jit(on_kernel)(*args)
-    check(got, args)
+    check(interpret(on_kernel, *args), args)
 
 
 def best(scores, backend):
@@ -98,9 +96,7 @@ def test_routing_compiles(capfd):
 )
 def test_on_gpu(sizes):
     args = case(*sizes)
-    got, again = (jax.jit(on_kernel)(*args) for _ in range(2))
-    check(got, args, on_fp8_cores=len(sizes) == 7)
-    np.testing.assert_array_equal(got, again)
+    check(twice(on_kernel, *args), args, on_fp8_cores=len(sizes) == 7)
 
 
 @pytest.mark.gpu
@@ -124,3 +120,65 @@ def test_widening_is_exact(fp8, span):
 def test_routing_on_gpu(shape):
     scores = tied_scores(*shape)
     np.testing.assert_array_equal(best(scores, "pallas"), np.argsort(-scores, axis=1, kind="stable")[:, :6])
+
+
+def training_case(*sizes):
+    """A format of None gives weights in bfloat16."""
+    x, routing, experts = case(*sizes[:5], sizes[5] or MXFP4, 2)
+    return x, routing, experts if sizes[5] else moe.Experts(*(dequantize(w, x.dtype) for w in experts))
+
+
+def gradients(x, routing, experts, backend="pallas"):
+    packed = isinstance(experts.w1, Packed)
+
+    def run(x, weights, own):
+        return experts_on(x, routing._replace(weights=weights), experts if packed else own, backend=backend)
+
+    return pulled_back(run, x, routing.weights, None if packed else experts)
+
+
+def check_gradients(got, args):
+    # Both sides round five intermediates and the result to bfloat16, and the golden also sums its tiles in it.
+    want = jax.jit(functools.partial(gradients, backend="xla"))(*args)
+    for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert error(one, other) <= 1e-2
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "sizes", [(5, 3, 2, 512, 256, MXFP4), (9, 2, 1, 128, 256, FP8_WEIGHTS), (50, 2, 1, 256, 128, None)]
+)
+def test_gradients_interpreted(sizes):
+    args = training_case(*sizes)
+    check_gradients(interpret(gradients, *args), args)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("tokens", "format"), [(2048, MXFP4), (8192, MXFP4), (8192, None)])
+def test_gradients_compile(capfd, tokens, format):
+    args = jax.eval_shape(lambda: training_case(tokens, 256, 256, 2048, 2048, format))
+    assert_compiles_cleanly(capfd, gradients, *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (7, 16, 16, 256, 256, MXFP4),
+        (301, 32, 20, 7168, 3072, MXFP4),
+        (1777, 40, 37, 1024, 512, MXFP4),
+        (301, 24, 17, 384, 512, FP8_WEIGHTS),
+        (1001, 24, 17, 1024, 384, None),
+        (300, 16, 1, 256, 128, None),
+    ],
+)
+def test_gradients_on_gpu(sizes):
+    args = training_case(*sizes)
+    check_gradients(twice(gradients, *args), args)
+
+
+@pytest.mark.gpu
+def test_activations_past_two_gigabytes():
+    x, routing, experts = case(100_000, 8, 8, 4096, 256, MXFP4, 8)
+    last = jax.tree.map(lambda part: part[-300:], (x, routing))
+    check(jax.jit(on_kernel)(x, routing, experts)[-300:], (*last, experts), on_fp8_cores=True)

@@ -8,7 +8,7 @@ from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, Pack
 from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import attention, dispatch, indexer, linear
 from dsv4_jax.ops.keys import Keys
-from pallas_kernels.moe import tile_sizes
+from pallas_kernels.moe_schedule import tile_sizes
 from pallas_kernels.target import is_hopper
 
 
