@@ -6,16 +6,31 @@ from dsv4_jax.checkpoint.save import save
 from dsv4_jax.config import Config
 from dsv4_jax.inference.generate import generate
 from dsv4_jax.model.model import Model, explain, init_cache
+from dsv4_jax.ops.attention import deterministic
 from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.training.lora import add_lora, load_lora, merge_lora, save_lora
+from dsv4_jax.training.objective import evaluate, loss
+from dsv4_jax.training.recipe import Recipe
+from dsv4_jax.training.step import TrainState, train_step
 
 __all__ = [
     "Config",
     "Model",
+    "Recipe",
     "Tokenizer",
+    "TrainState",
+    "add_lora",
+    "deterministic",
+    "evaluate",
     "explain",
     "generate",
     "init_cache",
     "load",
+    "load_lora",
+    "loss",
+    "merge_lora",
     "named_tensors",
     "save",
+    "save_lora",
+    "train_step",
 ]

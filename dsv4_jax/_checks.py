@@ -57,6 +57,13 @@ def tracing() -> bool:
     return isinstance(jax.numpy.negative(0), jax.core.Tracer)
 
 
+def text_file(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start})") from None
+
+
 def json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -12,6 +12,12 @@ _PRESETS = ("tiny", "flash", "pro")
 _MAY_BE_ZERO = ("num_hash_layers", "num_nextn_predict_layers", "original_seq_len", "swiglu_limit")
 
 
+def bundled(name: str) -> Path:
+    package = Path(__file__).parent
+    folder = package / "_checkpoints"  # Where a wheel keeps what a checkout has beside the package.
+    return (folder if folder.is_dir() else package.parent / "checkpoints") / name
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """Fields are named as in config.json on the hub. The defaults are what Flash and Pro share."""
@@ -86,9 +92,7 @@ class Config:
     def preset(cls, name: str) -> "Config":
         """One of "tiny", "flash" and "pro"."""
         _checks.one_of("the preset", name, _PRESETS)
-        package = Path(__file__).parent
-        folder = package / "_checkpoints"  # Where a wheel keeps what a checkout has beside the package.
-        return cls.read((folder if folder.is_dir() else package.parent / "checkpoints") / f"{name}.json")
+        return cls.read(bundled(f"{name}.json"))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Config":

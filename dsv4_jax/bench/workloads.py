@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from dsv4_jax.bench import attention, compressor, hyper, indexer, linear, moe
+from dsv4_jax.bench import attention, compressor, hyper, indexer, linear, moe, training
 from dsv4_jax.bench.measure import Workload
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -11,6 +11,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "attention_prefill_pro": functools.partial(attention.prefill, heads=128, picks=1024),
     "attention_chunk": functools.partial(attention.prefill, heads=64, picks=512, cached=True),
     "attention_decode": attention.decode,
+    "attention_train": attention.train,
     "indexer_prefill": indexer.prefill,
     "indexer_decode": indexer.decode,
     "moe_prefill": functools.partial(moe.routed, tokens=8192),
@@ -21,4 +22,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "compressor_prefill": compressor.prefill,
     "hyper_prefill": functools.partial(hyper.step, tokens=8192),
     "hyper_decode": functools.partial(hyper.step, tokens=16),
+    "train_4_layers": training.gradients,
 }

@@ -38,6 +38,7 @@ def load(
     mesh: jax.sharding.Mesh | None = None,
     *,
     layers: int | None = None,
+    frozen_experts: bool = False,
 ) -> Model:
     """Loads a Flash, Pro or -Base checkpoint as it was released. See `Model` for the options.
 
@@ -49,7 +50,7 @@ def load(
     if config_file is None:
         raise FileNotFoundError(f"{source.name} has no config.json")
     whole = Config.read(config_file)
-    spec = make_spec(whole if layers is None else whole.first_layers(layers), numerics, backend, mesh)
+    spec = make_spec(whole if layers is None else whole.first_layers(layers), numerics, backend, mesh, frozen_experts)
     listing = _listing(source)
     config = _without_absent_drafter(spec.config, listing, source)
     model, layout = abstract(dataclasses.replace(spec, config=config)), names.layout(config)
@@ -160,7 +161,7 @@ def _fill(model: Model, entries: dict[Path, list[Entry]]) -> None:
             value, dtype, linear = read(path), variable.get_value().dtype, names.linear_of(model, path)
             if linear is None:
                 value = value.astype(dtype)
-            elif not model.spec.numerics.packed:
+            elif not linear.spec.numerics.packed:
                 value = dequantize(Packed(value, read((*path[:-1], "scale")), linear.format), dtype)
             variable.set_value(value)
 

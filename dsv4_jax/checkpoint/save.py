@@ -25,6 +25,8 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Model):
         raise ValueError(f"save takes a Model, got {type(model).__name__}")
+    if any("lora" in path for path, _ in names.variables(model)):
+        raise ValueError("the release format has no place for LoRA adapters: use save_lora, or merge_lora first")
     groups: dict[tuple[int, int], list[names.Path]] = {}
     for path, _ in names.variables(model):
         rank = {"embed": 0, "layers": 1, "mtp": 3}.get(path[0], 2)
@@ -47,7 +49,7 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
 
 def _stored(model: Model, path: names.Path, value: Array) -> list[tuple[names.Path, Array]]:
     linear = names.linear_of(model, path)
-    if linear is None or model.spec.numerics.packed:
+    if linear is None or linear.spec.numerics.packed:
         return [(path, value)]
     if not np.isfinite(abs(value).max()):  # FP4 has no NaN, and would hide it.
         raise ValueError(f"{names.name_of(path).format('*')} is not finite, and cannot be quantized")

@@ -32,6 +32,10 @@ class Entry(NamedTuple):
 
 
 def read_header(file: Path) -> dict[str, Entry]:
+    return read_with_metadata(file)[0]
+
+
+def read_with_metadata(file: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     size = file.stat().st_size
     with file.open("rb") as stream:
         if b"git-lfs" in stream.read(64):
@@ -43,7 +47,8 @@ def read_header(file: Path) -> dict[str, Entry]:
         text = stream.read(start - 8)
     entries, end = {}, 0
     try:
-        header = {name: item for name, item in json.loads(text).items() if name != "__metadata__"}
+        header = dict(json.loads(text).items())
+        metadata = dict(header.pop("__metadata__", None) or {})
         for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
             (begin, stop), shape, dtype = item["data_offsets"], tuple(item["shape"]), str(item["dtype"])
             expected = math.prod(shape) * DTYPES[dtype].itemsize if dtype in DTYPES else stop - begin
@@ -55,7 +60,7 @@ def read_header(file: Path) -> dict[str, Entry]:
     if size != start + end:
         fault = "cut short" if size < start + end else "too long"
         raise ValueError(f"{file} is {fault}: it has {size} bytes, and its header describes {start + end}")
-    return entries
+    return entries, metadata
 
 
 def read(entries: list[Entry]) -> np.ndarray:
@@ -69,13 +74,15 @@ def read(entries: list[Entry]) -> np.ndarray:
     return stack
 
 
-def write(file: Path, tensors: dict[str, tuple[tuple[int, ...], np.dtype]], data: Iterable[np.ndarray]) -> int:
+def write(
+    file: Path, tensors: dict[str, tuple[tuple[int, ...], np.dtype]], data: Iterable[np.ndarray], **metadata: str
+) -> int:
     """Streams `data`, which holds `tensors` in order, to disk. Returns its bytes."""
     header, end = {}, 0
     for name, (shape, dtype) in tensors.items():
         begin, end = end, end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": SPELLED[dtype], "shape": shape, "data_offsets": [begin, end]}
-    text = json.dumps({"__metadata__": {"format": "pt"}, **header}, separators=(",", ":")).encode()
+    text = json.dumps({"__metadata__": {"format": "pt", **metadata}, **header}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with file.open("wb") as stream:
         stream.write(len(text).to_bytes(8, "little") + text)

@@ -1,14 +1,18 @@
-"""Where a checkpoint's files come from: a folder, or the Hugging Face hub."""
+"""Where a checkpoint's files come from: a folder, the Hugging Face hub, or for "demo" this package."""
 
 import os
 import re
 from pathlib import Path
+
+from dsv4_jax.config import bundled
 
 
 class Source:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.name = os.fspath(location)
         self.folder: Path | None = Path(location).expanduser()
+        if location == "demo" and not (self.folder / "config.json").is_file():
+            self.folder = bundled("demo")
         if self.folder.is_dir():
             return
         if self.folder.exists():

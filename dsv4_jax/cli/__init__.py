@@ -4,13 +4,14 @@ import sys
 
 import typer
 
-from dsv4_jax.cli import bench, text
+from dsv4_jax.cli import bench, text, train
 
 app = typer.Typer(
     help="DeepSeek-V4 in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 app.command()(text.generate)
 app.command()(text.score)
+app.command()(train.train)
 app.command()(bench.bench)
 
 

@@ -9,17 +9,21 @@ import typer
 from flax import nnx
 
 import dsv4_jax as dsv4
+from dsv4_jax import _checks
 from dsv4_jax.inference.score import score as score_text
 
 _MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
 Checkpoint = Annotated[
     str | None,
-    typer.Option("--model", "-m", help="A folder in DeepSeek's release format, or a hub id.", **_MODEL),
+    typer.Option("--model", "-m", help="A folder in DeepSeek's release format, a hub id, or demo.", **_MODEL),
 ]
-Preset = Annotated[str | None, typer.Option(help="Random weights instead: tiny (the default), flash or pro.", **_MODEL)]
+Preset = Annotated[str | None, typer.Option(help="Random weights instead: tiny, flash or pro.", **_MODEL)]
 Layers = Annotated[int | None, typer.Option(help="Take only the first so many layers.", min=1, **_MODEL)]
-Numerics = Annotated[str, typer.Option(help="release (FP8 and FP4, as DeepSeek), exact (float32) or mxfp8.", **_MODEL)]
+Numerics = Annotated[
+    str, typer.Option(help="release (FP8 and FP4, as DeepSeek), exact (float32), bfloat16 or mxfp8.", **_MODEL)
+]
 Backend = Annotated[str, typer.Option(help="auto, pallas (kernels, or an error) or xla (no kernels).", **_MODEL)]
+Lora = Annotated[Path | None, typer.Option(help="Adapters that `dsv4 train --mode lora` wrote.", **_MODEL)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -36,16 +40,17 @@ def generate(
     layers: Layers = None,
     numerics: Numerics = "release",
     backend: Backend = "auto",
+    lora: Lora = None,
 ) -> None:
-    """Continue a prompt, and print the new text."""
+    """Continue a prompt, and print the new text. The default model is the demo, which writes Python."""
     if prompt is not None and prompt_file is None:
         if checkpoint is None and len(prompt) < 256 and Path(prompt, "config.json").is_file() and prompt:
             raise ValueError(f"{prompt} is a checkpoint, not a prompt: pass it with --model")
     elif prompt is None and prompt_file is not None:
-        prompt = _read(prompt_file)
+        prompt = _checks.text_file(prompt_file)
     else:
         raise ValueError("give a prompt, or --prompt-file, but not both")
-    model = _model(checkpoint, preset, layers, numerics, backend)
+    model = _model(checkpoint, preset, layers, numerics, backend, lora)
     tokenizer = dsv4.Tokenizer(model)
     tokens = tokenizer.encode(prompt)
     if not tokens:
@@ -66,11 +71,12 @@ def score(
     layers: Layers = None,
     numerics: Numerics = "release",
     backend: Backend = "auto",
+    lora: Lora = None,
 ) -> None:
     """Print the perplexity of a text, and its bits a byte."""
-    if not (text := _read(file)):
+    if not (text := _checks.text_file(file)):
         raise ValueError(f"{file} is empty")
-    result = score_text(_model(checkpoint, preset, layers, numerics, backend), text, context)
+    result = score_text(_model(checkpoint, preset, layers, numerics, backend, lora), text, context)
     if as_json:
         print(json.dumps(result._asdict()))
     else:
@@ -80,20 +86,16 @@ def score(
         )
 
 
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start})") from None
-
-
-def _model(checkpoint: str | None, preset: str | None, layers: int | None, numerics: str, backend: str) -> dsv4.Model:
-    if checkpoint is not None:
-        if preset is not None:
-            raise ValueError("give --model or --preset, but not both")
-        return dsv4.load(checkpoint, numerics, backend, layers=layers)
-    config = dsv4.Config.preset(preset := preset or "tiny")
-    config = config.first_layers(layers or config.num_hidden_layers)
-    model = dsv4.Model(config, rngs=nnx.Rngs(0), numerics=numerics, backend=backend)
-    print(f"The preset {preset} has random weights, so this is noise. --model loads real ones.", file=sys.stderr)
-    return model
+def _model(
+    checkpoint: str | None, preset: str | None, layers: int | None, numerics: str, backend: str, lora: Path | None
+) -> dsv4.Model:
+    if preset is None:
+        model = dsv4.load("demo" if checkpoint is None else checkpoint, numerics, backend, layers=layers)
+    elif checkpoint is not None:
+        raise ValueError("give --model or --preset, but not both")
+    else:
+        config = dsv4.Config.preset(preset)
+        config = config.first_layers(layers or config.num_hidden_layers)
+        model = dsv4.Model(config, rngs=nnx.Rngs(0), numerics=numerics, backend=backend)
+        print(f"The preset {preset} has random weights, so this is noise. --model loads real ones.", file=sys.stderr)
+    return model if lora is None else dsv4.load_lora(model, lora)

@@ -1,8 +1,10 @@
 """Attention over a sliding window and, by the layer's ratio, over none, some or all compressed rows."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from dsv4_jax.cache.state import LayerState
 from dsv4_jax.formats.rows import Paged, Store, take_either
@@ -10,12 +12,22 @@ from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.compressor import Compressor
 from dsv4_jax.model.indexer import Hidden, Indexer, Latent
 from dsv4_jax.model.weights import Linear, Norm, Spec
-from dsv4_jax.ops import linear
 from dsv4_jax.ops.attention import Heads, attention
 from dsv4_jax.ops.common import rms
 from dsv4_jax.ops.compressor import attention_row
 from dsv4_jax.ops.keys import Keys
 from dsv4_jax.ops.rope import Rotation, rotate
+
+
+class Attended(NamedTuple):
+    """What the indexer's loss needs to know of attention."""
+
+    x: Hidden
+    qr: Latent
+    q: Heads
+    total: Float32[Array, "t heads"]
+    """The log of the softmax's denominator."""
+    compressed: Keys
 
 
 class Attention(nnx.Module):
@@ -37,14 +49,18 @@ class Attention(nnx.Module):
         """One sequence."""
         return self.extend(x, single(self.spec.config, len(x)), None)[0]
 
-    def extend(self, x: Hidden, batch: Batch, state: LayerState | None) -> tuple[Hidden, LayerState | None]:
+    def extend(
+        self, x: Hidden, batch: Batch, state: LayerState | None
+    ) -> tuple[Hidden, LayerState | None, Attended | None]:
         rotation = batch.rotations[self.ratio > 0]
         qr = self.latent(x)
         sources, state = self.sources(x, qr, batch, state)
-        o, _ = attention(self.queries(qr, rotation), sources, self.attn_sink[...], self.spec.backend)
+        q = self.queries(qr, rotation)
+        o, total = attention(q, sources, self.attn_sink[...], self.spec.backend)
         # The rows served as values too, so the output carries their rotation. Make it relative again.
         o = rotate(o, rotation.inverse()).reshape(len(x), self.spec.config.o_groups, -1)
-        return self.wo_b(linear.grouped_linear(o, self.wo_a.matrix, self.spec.backend)), state
+        attended = Attended(x, qr, q, total, sources[1]) if self.indexer is not None and state is None else None
+        return self.wo_b(self.wo_a.grouped(o)), state, attended
 
     def latent(self, x: Hidden) -> Latent:
         return self.q_norm(self.wq_a(x))
@@ -64,7 +80,7 @@ class Attention(nnx.Module):
         sources = (window,)
         if self.compressor is not None:
             compressed, compressor_state = self.compressor.extend(x, batch, compressor_state)
-            if self.indexer is not None:
+            if self.indexer is not None and not batch.dense:
                 picks, indexer_state = self.indexer.extend(x, qr, batch, indexer_state)
                 compressed = compressed.pick(picks)
             sources = (window, compressed)

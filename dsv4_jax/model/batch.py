@@ -55,7 +55,9 @@ class Groups(NamedTuple):
     ring_slot: Int[Array, " t"] | None = None
 
 
-class Batch(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
     real: Bool[Array, " t"]
     """False for padding."""
     rotations: dict[bool, Rotation]
@@ -65,6 +67,8 @@ class Batch(NamedTuple):
     """By ratio."""
     table: Int[Array, " pages"] | None = None
     """With a cache: the pages of one request after another."""
+    dense: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether attention takes all compressed rows and asks no indexer, as early in training."""
 
 
 class _Tokens(NamedTuple):
@@ -76,13 +80,17 @@ class _Tokens(NamedTuple):
     request: Int[Array, " t"]
 
 
+def begins(segment_ids: Int[Array, "b s"]) -> Bool[Array, "b s"]:
+    """Where a sequence, or a run of padding, begins."""
+    return (jnp.arange(segment_ids.shape[1]) == 0) | (segment_ids != jnp.roll(segment_ids, 1, axis=1))
+
+
 @functools.partial(jax.jit, static_argnames="config")
 def packed(config: Config, segment_ids: Int[Array, "b s"]) -> Batch:
     """Whole sequences: each run of equal ids in a row is one, and 0 is padding."""
     length, ids = segment_ids.shape[1], segment_ids.ravel()
     index = jnp.arange(len(ids), dtype=jnp.int32)
-    begins = (index % length == 0) | (ids != jnp.roll(ids, 1))
-    position = index - lax.cummax(jnp.where(begins, index, 0))
+    position = index - lax.cummax(jnp.where(begins(segment_ids).ravel(), index, 0))
     tokens = _Tokens(ids != 0, position, position, index // length)
 
     groups = {}

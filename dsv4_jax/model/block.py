@@ -1,16 +1,26 @@
 """One layer, and the MTP layer that is built on it."""
 
+from typing import NamedTuple
+
 import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from dsv4_jax.cache.state import LayerState
-from dsv4_jax.model.attention import Attention
+from dsv4_jax.model.attention import Attended, Attention
 from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.hyper import HyperConnection, HyperHead
 from dsv4_jax.model.moe import MoE
 from dsv4_jax.model.weights import Linear, Norm, Spec
 from dsv4_jax.ops.hyper import Residual, Streams
+
+
+class Notes(NamedTuple):
+    """What a layer's auxiliary losses are made from."""
+
+    attended: Attended | None
+    routed: Float[Array, "t hidden"]
+    """The router's input."""
 
 
 class Block(nnx.Module):
@@ -29,11 +39,11 @@ class Block(nnx.Module):
 
     def extend(
         self, residual: Residual, tokens: Int[Array, " t"], batch: Batch, state: LayerState | None
-    ) -> tuple[Residual, LayerState | None]:
+    ) -> tuple[Residual, LayerState | None, Notes]:
         streams, x, mix = _step(self.hc_attn, residual, self.attn_norm)
-        y, state = _attend(self.attn, x, batch, state)
+        y, state, attended = _attend(self.attn, x, batch, state)
         streams, x, mix = _step(self.hc_ffn, Residual(streams, (y, mix)), self.ffn_norm)
-        return Residual(streams, (_feed_forward(self.ffn, x, tokens, batch.real), mix)), state
+        return Residual(streams, (_feed_forward(self.ffn, x, tokens, batch.real), mix)), state, Notes(attended, x)
 
 
 # Jitted apart, so that a model of any depth traces each kind once, and outside jit compiles each once.

@@ -1,13 +1,16 @@
 """The compressor: one row for every 4 or 128 tokens, for attention or for the indexer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from dsv4_jax import _checks
 from dsv4_jax.cache.state import PAGE, CompressorState, group_span
 from dsv4_jax.formats.rows import Paged
-from dsv4_jax.model.batch import Batch, single
+from dsv4_jax.model.batch import Batch, packed
 from dsv4_jax.model.weights import Dense, Norm, Spec, normal
 from dsv4_jax.ops.compressor import Cached, Inputs, Style, compress
 from dsv4_jax.ops.keys import Keys
@@ -23,9 +26,10 @@ class Compressor(nnx.Module):
         self.ape = nnx.Param(normal(rngs, (ratio, width), 0.5))
         self.norm = Norm(spec, d)
 
-    def __call__(self, x: Float[Array, "t hidden"]) -> Float[Array, "groups d"]:
-        """The `t // ratio` rows of one sequence."""
-        keys, _ = self.extend(x, single(self.spec.config, len(x)), None)
+    def __call__(self, x: Float[Array, "t hidden"], segment_ids: Any = None) -> Float[Array, "groups d"]:
+        """The `t // ratio` rows of one sequence; or those of one packed sequence after another, and then zeros."""
+        ids = jnp.ones(len(x), int) if segment_ids is None else _checks.integers("segment_ids", segment_ids, (len(x),))
+        keys, _ = self.extend(x, packed(self.spec.config, ids[None]), None)
         assert not isinstance(keys.rows, Paged)
         return keys.rows[: len(x) // self.ratio]
 

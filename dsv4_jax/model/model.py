@@ -21,6 +21,7 @@ from dsv4_jax.model.block import MTP, Block
 from dsv4_jax.model.hyper import HyperHead
 from dsv4_jax.model.weights import Dense, Norm, Spec
 from dsv4_jax.ops import dispatch
+from dsv4_jax.ops.common import lookup
 from dsv4_jax.ops.hyper import Residual, Streams
 
 Logits = Float32[Array, "b s vocab"]
@@ -32,9 +33,11 @@ class Model(nnx.Module):
     Args:
         numerics: "release" is DeepSeek's arithmetic on packed weights, which get no gradient. "exact" is
             float32 throughout, with no quantization, and every weight is a parameter. "mxfp8" is "release"
-            with the inputs of linears rounded in blocks of 32.
+            with the inputs of linears rounded in blocks of 32. For training, "bfloat16" is "exact" in that type, and
+            "qat" has bfloat16 parameters but computes what "release" computes from the saved checkpoint.
         backend: "auto" takes a kernel wherever one fits, "pallas" raises where none does, and "xla" takes none.
         mesh: must be None. A model lives on one device.
+        frozen_experts: keeps the routed experts packed, and so untrained, in any numerics.
     """
 
     def __init__(
@@ -45,8 +48,9 @@ class Model(nnx.Module):
         numerics: str = "release",
         backend: str = "auto",
         mesh: jax.sharding.Mesh | None = None,
+        frozen_experts: bool = False,
     ) -> None:
-        spec = make_spec(config, numerics, backend, mesh)
+        spec = make_spec(config, numerics, backend, mesh, frozen_experts)
         if not _checks.tracing():  # Tracing allocates nothing.
             check_fits(abstract(spec))
         self.spec, c = spec, spec.config
@@ -68,7 +72,7 @@ class Model(nnx.Module):
         A run of equal `segment_ids` in a row is one sequence, and 0 is padding. Without them each row is one.
         """
         tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
-        flat, failed = _flatten(tokens, segment_ids != 0, self.config.vocab_size)
+        flat, failed = flatten(tokens, segment_ids != 0, self.config.vocab_size)
         streams, _ = self._streams(flat, batches.packed(self.config, segment_ids))
         return _logits(self.hc_head, self.norm, self.head, streams, failed)
 
@@ -76,13 +80,10 @@ class Model(nnx.Module):
         """The MTP layer's logits: row t predicts token t+2, from the tokens up to t+1."""
         self._require_mtp()
         tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
-        batch, mtp, vocabulary = batches.packed(self.config, segment_ids), self.mtp[0], self.config.vocab_size
-        flat, failed = _flatten(tokens, segment_ids != 0, vocabulary)
+        batch, mtp = batches.packed(self.config, segment_ids), self.mtp[0]
+        flat, failed = flatten(tokens, segment_ids != 0, self.config.vocab_size)
         streams, _ = self._streams(flat, batch)
-        # A sequence's last row has no next token, and must not see the next sequence's first.
-        follows = jnp.roll(segment_ids, -1, axis=1) == segment_ids
-        ahead, _ = _flatten(jnp.roll(tokens, -1, axis=1), follows, vocabulary)
-        residual, _ = mtp.extend(Residual(mtp.project(streams, self.embed.weight[...][ahead])), ahead, batch, None)
+        residual, *_ = mtp.extend(*self._mtp_inputs(streams, flat, segment_ids), batch, None)
         return _logits(mtp.hc_head, mtp.norm, self.head, residual.settled(), failed)[:, :-1]
 
     def extend(
@@ -111,7 +112,7 @@ class Model(nnx.Module):
                     f"would pass max_len = {cache.max_len}"
                 )
 
-        flat, failed = _flatten(tokens, real, self.config.vocab_size)
+        flat, failed = flatten(tokens, real, self.config.vocab_size)
         after = cache._grown(lengths, width, failed)
         lengths = after.lengths - cache.lengths
         batch = batches.continued(self.config, cache.lengths, lengths, width, cache._table)
@@ -120,6 +121,14 @@ class Model(nnx.Module):
             streams = streams[np.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
         logits = _logits(self.hc_head, self.norm, self.head, streams, after._failed)
         return logits[:, 0] if last_only else logits, dataclasses.replace(after, _layers=layers)
+
+    def _start(self, tokens: Int[Array, " t"]) -> Residual:
+        return Residual(_embed(self.embed, tokens, self.config.hc_mult))
+
+    def _mtp_inputs(self, streams: Streams, tokens: Int[Array, " t"], segment_ids: Any) -> tuple[Residual, Array]:
+        """A sequence's last row has no next token, and must not see the next sequence's first."""
+        ahead = jnp.roll(jnp.where(batches.begins(segment_ids).ravel(), 0, tokens), -1)
+        return Residual(self.mtp[0].project(streams, lookup(self.embed.weight[...], ahead))), ahead
 
     def _require_mtp(self) -> None:
         if self.config.dspark:
@@ -143,9 +152,9 @@ class Model(nnx.Module):
     def _streams(
         self, tokens: Int[Array, " t"], batch: Batch, states: tuple[LayerState, ...] | None = None
     ) -> tuple[Streams, tuple[Any, ...]]:
-        residual, new_states = Residual(_embed(self.embed, tokens, self.config.hc_mult)), []
+        residual, new_states = self._start(tokens), []
         for index, layer in enumerate(self.layers):
-            residual, layer_state = layer.extend(residual, tokens, batch, states[index] if states else None)
+            residual, layer_state, _ = layer.extend(residual, tokens, batch, states[index] if states else None)
             new_states.append(layer_state)
         return residual.settled(), tuple(new_states)
 
@@ -155,7 +164,7 @@ def _outside(tokens: Any, real: Any, vocabulary: int) -> Any:
 
 
 @jax.jit
-def _flatten(tokens: Any, real: Any, vocabulary: int) -> tuple[Int[Array, " t"], Bool[Array, " b"]]:
+def flatten(tokens: Any, real: Any, vocabulary: int) -> tuple[Int[Array, " t"], Bool[Array, " b"]]:
     """The tokens, with 0 for any that cannot be embedded, and the rows in which such a one was real."""
     tokens = tokens.astype(jnp.int32)
     outside = _outside(tokens, real, vocabulary)
@@ -164,7 +173,7 @@ def _flatten(tokens: Any, real: Any, vocabulary: int) -> tuple[Int[Array, " t"],
 
 @functools.partial(jax.jit, static_argnames="streams")
 def _embed(embed: Dense, tokens: Int[Array, " t"], streams: int) -> Streams:
-    return jnp.repeat(embed.weight[...][tokens, None], streams, axis=1)
+    return jnp.repeat(lookup(embed.weight[...], tokens)[:, None], streams, axis=1)
 
 
 @jax.jit
@@ -181,18 +190,24 @@ class Files:
     contents: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
 
 
-def make_spec(config: Config, numerics: str, backend: str, mesh: jax.sharding.Mesh | None) -> Spec:
+def make_spec(
+    config: Config, numerics: str, backend: str, mesh: jax.sharding.Mesh | None, frozen_experts: bool
+) -> Spec:
     if not isinstance(config, Config):
         raise ValueError(f"config must be a Config, such as Config.preset('tiny'), got {config!r:.80}")
     _checks.one_of("backend", backend, dispatch.BACKENDS)
     if mesh is not None:
         raise ValueError("mesh must be None: running across devices is not supported yet")
-    return Spec(config, modes.named(numerics), backend)
+    return Spec(config, modes.named(numerics), backend, bool(frozen_experts))
 
 
 def abstract(spec: Spec) -> Model:
     """A model that has shapes and types where its arrays would be."""
-    options: dict[str, Any] = {"numerics": spec.numerics.name, "backend": spec.backend}
+    options: dict[str, Any] = {
+        "numerics": spec.numerics.name,
+        "backend": spec.backend,
+        "frozen_experts": spec.frozen_experts,
+    }
     return jax.eval_shape(lambda: Model(spec.config, rngs=nnx.Rngs(0), **options))
 
 

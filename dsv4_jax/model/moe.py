@@ -1,5 +1,7 @@
 """The mixture of experts: a gate, the routed experts and one shared expert."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -28,12 +30,15 @@ class Gate(nnx.Module):
 
     def __call__(self, x: Hidden, tokens: Int[Array, " t"]) -> Routing:
         c = self.spec.config
-        logits = einsum("ti,ei->te", x, self.weight[...])
+        logits = self._logits(x)
         if self.hashed:
             experts = self.tid2eid[...][tokens]
         else:
             experts = moe.best_experts(logits, self.bias[...], c.num_experts_per_tok, self.spec.backend)
         return Routing(experts, moe.routing_weights(logits, experts, c.routed_scaling_factor))
+
+    def _logits(self, x: Hidden) -> Float32[Array, "t experts"]:
+        return einsum("ti,ei->te", x, self.weight[...])
 
 
 class _SwiGLU(nnx.Module):
@@ -57,6 +62,8 @@ class RoutedExperts(_SwiGLU):
 
     def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
         format = MXFP4 if spec.config.expert_dtype == "fp4" else FP8_WEIGHTS
+        if spec.frozen_experts:
+            spec = dataclasses.replace(spec, numerics=dataclasses.replace(spec.numerics, packed=True))
         super().__init__(spec, (spec.config.n_routed_experts,), format, rngs)
 
     def __call__(self, x: Hidden, routing: Routing) -> Float32[Array, "t hidden"]:

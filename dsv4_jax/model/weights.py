@@ -27,6 +27,7 @@ class Spec:
     config: Config
     numerics: Numerics
     backend: str
+    frozen_experts: bool = False
 
 
 class Frozen(nnx.Variable):
@@ -66,18 +67,39 @@ class Norm(nnx.Module):
         return norm(x, self.weight[...], self.eps)
 
 
-class Dense(nnx.Module):
+class Adapter(nnx.Module):
+    """LoRA: the linear that holds this has `gain · b a` added to its weight."""
+
+    def __init__(self, a: Float[Array, "rank in"], b: Float[Array, "out rank"], gain: float) -> None:
+        self.a, self.b, self.gain = nnx.Param(a), nnx.Param(b), gain
+
+    def __call__(self, x: Float[Array, "... groups in"]) -> Float32[Array, "... out"]:
+        """Each group of inputs has its own run of the outputs."""
+        low = (self.gain * einsum("...i,ri->...r", x, self.a[...])).astype(x.dtype)
+        runs = self.b[...].reshape(x.shape[-2], -1, low.shape[-1])
+        return jax.lax.collapse(einsum("...gr,gor->...go", low, runs), -2)
+
+
+class Adaptable(nnx.Module):
+    lora: Adapter | None
+
+    def _adapted(self, y: Float[Array, "... out"], x: Float[Array, "... groups in"]) -> Float[Array, "... out"]:
+        return y if self.lora is None else (y + self.lora(x)).astype(y.dtype)
+
+
+class Dense(Adaptable):
     """A linear that is never quantized. Its result is float32."""
 
     def __init__(self, spec: Spec, out: int, width: int, rngs: nnx.Rngs, std: float | None = None) -> None:
+        self.lora = nnx.data(None)
         weight = normal(rngs, (out, width), std or width**-0.5, jnp.bfloat16)
         self.weight = nnx.Param(weight.astype(spec.numerics.dtype))
 
     def __call__(self, x: Float[Array, "... in"]) -> Float32[Array, "... out"]:
-        return einsum("...i,oi->...o", x, self.weight[...])
+        return self._adapted(einsum("...i,oi->...o", x, self.weight[...]), x[..., None, :])
 
 
-class Linear(nnx.Module):
+class Linear(Adaptable):
     """A linear, or a stack of them, that a checkpoint holds in `format`."""
 
     def __init__(
@@ -88,7 +110,7 @@ class Linear(nnx.Module):
         format: Format = FP8_WEIGHTS,
         gain: float = 1,
     ) -> None:
-        self.spec, self.format = spec, format
+        self.spec, self.format, self.lora = spec, format, nnx.data(None)
         packed = packed_normal(rngs.params(), gain * shape[-1] ** -0.5, shape, format)
         if spec.numerics.packed:
             self.weight = Frozen(packed.codes)
@@ -100,7 +122,12 @@ class Linear(nnx.Module):
     def matrix(self) -> linear.Weight:
         if self.spec.numerics.packed:
             return Packed(self.weight.get_value(), self.scale.get_value(), self.format)
-        return self.weight.get_value()
+        return blocks.fake_quantize(self.weight.get_value(), self.format if self.spec.numerics.rounds_weights else None)
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        return linear.linear(x, self.matrix, self.spec.numerics.inputs, self.spec.backend)
+        y = linear.linear(x, self.matrix, self.spec.numerics.inputs, self.spec.backend)
+        return self._adapted(y, x[..., None, :])
+
+    def grouped(self, x: Float[Array, "t groups in"]) -> Float[Array, "t out"]:
+        """Each group of inputs through its own run of the rows."""
+        return self._adapted(linear.grouped_linear(x, self.matrix, self.spec.backend), x)

@@ -7,19 +7,26 @@ import tokenizers
 from dsv4_jax.model.model import Model
 
 _MARKERS = ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>")
+BYTES = len(_MARKERS) + 256
+"""The least size of a vocabulary."""
 
 
 def files_of(model: Model) -> dict[str, bytes]:
     """A model with random weights has a tokenizer of bytes, if its vocabulary has room for one."""
     if model._files is not None:
         return dict(model._files.contents)
-    symbols = [*_MARKERS, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    if model.config.vocab_size < len(symbols):
-        return {}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    return learn([], BYTES) if model.config.vocab_size >= BYTES else {}
+
+
+def learn(texts: Iterable[str], size: int) -> dict[str, bytes]:
+    """The files of a byte-level BPE of up to `size` tokens. Token 0 starts a text, and token 1 ends it."""
+    tokenizer, alphabet = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel.alphabet()
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_MARKERS))
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size, special_tokens=list(_MARKERS), initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
     return {"tokenizer.json": tokenizer.to_str().encode()}
 
 
@@ -46,6 +53,10 @@ class Tokenizer:
             raise ValueError(f"text must be a str, got {type(text).__name__}")
         text.encode()  # Names a lone surrogate, which is what a stray byte in an argument becomes.
         return self._start + self._inner.encode(text, add_special_tokens=False).ids
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        """On all cores, and without start tokens."""
+        return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Leaves special tokens out."""

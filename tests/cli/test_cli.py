@@ -1,6 +1,5 @@
 import json
 import math
-import sys
 
 import jax
 import numpy as np
@@ -9,7 +8,6 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.bench import measure
-from dsv4_jax.cli import main
 
 TEXT = "Größe 1\n<｜end▁of▁sentence｜> [b]x\n"
 
@@ -25,17 +23,6 @@ def saved(model, tmp_path_factory):
     return "--model", path, "--numerics", "exact"
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["dsv4", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
 def test_text_stays_text(model):
     tokenizer = dsv4.Tokenizer(model)
     tokens = tokenizer.encode(TEXT)
@@ -45,7 +32,7 @@ def test_text_stays_text(model):
 
 def test_generate_from_the_preset_and_from_its_folder(run, saved, model):
     want = dsv4.generate(model, [dsv4.Tokenizer(model).encode("Hi")], 5)[0]
-    code, out, err = run("generate", "Hi", "-n", 5, "--json", "--layers", 1, "--numerics", "exact")
+    code, out, err = run("generate", "Hi", "-n", 5, "--json", "--preset", "tiny", "--layers", 1, "--numerics", "exact")
     assert (code, json.loads(out)["tokens"], "random weights" in err) == (0, want, True)
     assert run("generate", "Hi", "-n", 5, *saved) == (0, dsv4.Tokenizer(model).decode(want) + "\n", "")
 

@@ -1,0 +1,132 @@
+"""`dsv4 train`."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from flax import nnx
+
+import dsv4_jax as dsv4
+from dsv4_jax import _checks
+from dsv4_jax.cli.text import Backend, Checkpoint, Layers
+from dsv4_jax.model.model import Files
+from dsv4_jax.text import tokenizer as tokenizers
+from dsv4_jax.training import documents, packing
+from dsv4_jax.training.documents import Document
+
+_NUMERICS = {"bfloat16": "bfloat16", "qat": "qat", "lora": "release"}
+_DEFAULT = dsv4.Recipe()
+
+
+def _option(panel: str, help: str, **more: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel, **more)
+
+
+def train(
+    data: Annotated[list[Path], typer.Argument(help="UTF-8 text files, folders of them, and .jsonl files.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The run's folder. The same command resumes it.")],
+    include: Annotated[list[str] | None, _option("Data", "In folders, only files like this, such as '*.py'.")] = None,
+    exclude: Annotated[list[str] | None, _option("Data", "In folders, no files or folders like this.")] = None,
+    validation: Annotated[float, _option("Data", "The share of the texts to hold out.", min=0, max=0.5)] = 0.05,
+    length: Annotated[int, _option("Data", "Tokens in a row.", min=2)] = 512,
+    batch: Annotated[int, _option("Data", "Rows in a step.", min=1)] = 8,
+    checkpoint: Checkpoint = None,
+    config: Annotated[Path | None, _option("Model", "Train the model of this config.json from scratch.")] = None,
+    preset: Annotated[str | None, _option("Model", "From scratch too: tiny (the default), flash or pro.")] = None,
+    layers: Layers = None,
+    mode: Annotated[str, _option("Model", "bfloat16, qat (with the release's rounding) or lora.")] = "qat",
+    frozen_experts: Annotated[bool, _option("Model", "Keep the routed experts packed and untrained.")] = False,
+    rank: Annotated[int, _option("Model", "Of the adapters.", min=1)] = 16,
+    merge: Annotated[bool, _option("Model", "With lora, also export the model with the adapters merged.")] = False,
+    backend: Backend = "auto",
+    steps: Annotated[int, _option("Recipe", "In all.", min=1)] = _DEFAULT.steps,
+    learning_rate: Annotated[float, _option("Recipe", "At its peak.")] = _DEFAULT.learning_rate,
+    warmup: Annotated[float, _option("Recipe", "The share of the steps in which the rate rises.")] = _DEFAULT.warmup,
+    decay: Annotated[float, _option("Recipe", "The share in which it falls to a tenth.")] = _DEFAULT.decay,
+    weight_decay: Annotated[float, _option("Recipe", "Times the rate, each step.")] = _DEFAULT.weight_decay,
+    accumulation: Annotated[int, _option("Recipe", "Run a step's rows in so many parts.", min=1)] = 1,
+    remat: Annotated[bool, _option("Recipe", "Save memory by running each layer again.")] = True,
+    dense_steps: Annotated[int, _option("Recipe", "First attend to all compressed rows for so long.", min=0)] = 0,
+    indexer_warmup_steps: Annotated[int, _option("Recipe", "Then train the indexers alone.", min=0)] = 0,
+    seed: Annotated[int, _option("Run", "For the weights and the order of the rows.", min=0, max=2**31 - 1)] = 0,
+    validate_every: Annotated[int, _option("Run", "Steps.", min=1)] = 100,
+    save_every: Annotated[int, _option("Run", "Steps.", min=1)] = 100,
+    deterministic: Annotated[bool, _option("Run", "The same bits in every run on a GPU too. Slower.")] = False,
+) -> None:
+    """Train from scratch, fine-tune, or fit LoRA adapters; and export the result."""
+    from dsv4_jax.training.folder import RunFolder  # Orbax takes a second to import.
+    from dsv4_jax.training.loop import Loop, describe
+
+    _checks.one_of("--mode", mode, _NUMERICS)
+    if sum(source is not None for source in (checkpoint, config, preset)) > 1:
+        raise ValueError("give only one of --model, --config and --preset")
+    if batch % accumulation:
+        raise ValueError(f"--accumulation {accumulation} must divide --batch {batch}")
+    recipe = dsv4.Recipe(
+        steps=steps, learning_rate=learning_rate, warmup=warmup, decay=decay, weight_decay=weight_decay,
+        accumulation=accumulation, remat=remat, dense_steps=dense_steps, indexer_warmup_steps=indexer_warmup_steps,
+    )  # fmt: skip
+    kept, held = documents.split(documents.read(data, include or (), exclude or ()), validation)
+
+    options: dict[str, Any] = {"numerics": _NUMERICS[mode], "backend": backend, "frozen_experts": frozen_experts}
+    if checkpoint is None:
+        sizes = dsv4.Config.read(config) if config else dsv4.Config.preset(preset or "tiny")
+        model = _from_scratch(sizes.first_layers(layers or sizes.num_hidden_layers), kept, seed, options)
+    else:
+        model = dsv4.load(checkpoint, layers=layers, **options)
+    _checks.integer("--length", length, 2, model.config.max_position_embeddings)
+    if mode == "lora":
+        model = dsv4.add_lora(model, rank, rngs=nnx.Rngs(seed))
+
+    tokenizer = dsv4.Tokenizer(model)
+    rows = [packing.pack(part, tokenizer, model.config._stop_tokens[:1], length) for part in (kept, held)]
+    if not rows[0].mask.any():
+        raise ValueError("the data leaves no token to predict")
+    loop = Loop(
+        rows[0],
+        rows[1],
+        sum(len(d.text.encode()) for d in held),
+        batch,
+        seed,
+        validate_every,
+        save_every,
+        deterministic,
+    )
+    print(f"{rows[0].mask.sum():,} tokens to train on, and {rows[1].mask.sum():,} held out.", file=sys.stderr)
+
+    base = checkpoint and (str(Path(checkpoint).resolve()) if Path(checkpoint).is_dir() else checkpoint)
+    settings = {"model": base, "config": model.config._to_json(), "mode": mode, "frozen_experts": frozen_experts}
+    settings |= {"rank": rank, "batch": batch, "length": length, "seed": seed, "data": rows[0].digest()}
+    settings |= {name: value for name, value in dataclasses.asdict(recipe).items() if name != "remat"}
+    with RunFolder(out.expanduser(), settings) as folder:
+        model = loop.run(folder.resume(dsv4.TrainState.create(model, recipe)), folder).model
+        for name, result in _export(model, folder.path, mode, merge, backend):
+            if scores := loop.validate(result, accumulation):
+                folder.log("result", steps, {"of": name} | scores)
+                print(f"{name.capitalize()}: {describe(scores)}")
+
+
+def _from_scratch(config: dsv4.Config, texts: list[Document], seed: int, options: dict[str, Any]) -> dsv4.Model:
+    """With a tokenizer that is learnt from the texts."""
+    _checks.integer("vocab_size, for a tokenizer of bytes,", config.vocab_size, tokenizers.BYTES)
+    model = dsv4.Model(dataclasses.replace(config, bos_token_id=0, eos_token_id=1), rngs=nnx.Rngs(seed), **options)
+    files = tokenizers.learn((part for d in texts for part in (d.prompt or "", d.text)), config.vocab_size)
+    model._files = Files(tuple(files.items()))
+    return model
+
+
+def _export(model: dsv4.Model, out: Path, mode: str, merge: bool, backend: str) -> list[tuple[str, dsv4.Model]]:
+    """Writes the result. Returns the models whose losses show what rounding to the release format costs."""
+    if mode != "lora":
+        dsv4.save(model, out / "model")
+        print(f"Wrote {out / 'model'}")
+        return [("trained", model)] * (mode != "qat") + [("exported", dsv4.load(out / "model", backend=backend))]
+    dsv4.save_lora(model, out / "adapters.safetensors")
+    print(f"Wrote {out / 'adapters.safetensors'}. Merging rounds to FP8 again, which can lose part of the update.")
+    merged = dsv4.merge_lora(model)
+    if merge:
+        dsv4.save(merged, out / "model")
+        print(f"Wrote {out / 'model'}")
+    return [("with adapters", model), ("merged", merged)]

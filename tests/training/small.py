@@ -1,0 +1,34 @@
+"""The least model that has every loss, and a packed batch for it."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+from flax import nnx
+
+import dsv4_jax as dsv4
+from tests.helpers import random_tokens
+
+CONFIG = dataclasses.replace(
+    dsv4.Config.preset("tiny"),
+    hidden_size=64,
+    num_hidden_layers=1,
+    num_hash_layers=0,
+    compress_ratios=(4, 0),
+    head_dim=128,
+    sliding_window=8,
+    index_n_heads=4,
+    index_topk=3,
+    moe_intermediate_size=32,
+)
+TOKENS = random_tokens(2, 48)
+SEGMENTS = np.array([[1] * 5 + [2] * 9 + [3] * 30 + [0] * 4, [1] * 48])
+MASK = np.arange(48) >= np.array([[0], [20]])
+
+
+@functools.cache
+def model(numerics="exact", mtp=True, frozen_experts=False):
+    """Not to be changed."""
+    config = dataclasses.replace(CONFIG, num_nextn_predict_layers=int(mtp))
+    return jax.jit(lambda: dsv4.Model(config, rngs=nnx.Rngs(0), numerics=numerics, frozen_experts=frozen_experts))()

@@ -1,0 +1,95 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from dsv4_jax.model import batch as batches
+from dsv4_jax.training import indexer
+from tests.helpers import error
+from tests.training.small import CONFIG, SEGMENTS, model
+
+X = jax.random.normal(jax.random.key(0), (96, 64))
+SEQUENCES = [slice(0, 5), slice(5, 14), slice(14, 44), slice(48, 96)]
+
+
+def test_the_target_counts_the_window_and_the_sink():
+    view = indexer._View(jnp.arange(2), jnp.ones((1, 2), bool))
+    target = view.target(jnp.log(jnp.array([[[9.0, 1], [1, 9]]])), jnp.log(jnp.array([[20.0, 1000]])))
+    np.testing.assert_allclose(target[0], [0.8843, 0.1157], atol=1e-4)
+
+
+@jax.jit
+def ingredients(attn, x):
+    batch, qr = batches.single(CONFIG, len(x)), attn.latent(x)
+    q, window = attn.queries(qr, batch.rotations[True]), attn.sources(x, qr, batch, None)[0][0].rows
+    logits = (jnp.einsum("thd,nd->thn", q, rows) * q.shape[2] ** -0.5 for rows in (window, attn.compressor(x)))
+    return *logits, attn.indexer.scores(x, qr), attn.indexer(x, qr)
+
+
+def by_the_formulas(dense):
+    """The summed KL, and the summed recall of the picks and of the latest rows."""
+    attn, divergence, recalls = model().layers[0].attn, 0, []
+    for sequence in SEQUENCES:
+        padded = jnp.zeros((48, 64)).at[: len(X[sequence])].set(X[sequence])
+        window, compressed, scores, picks = (np.asarray(x, float) for x in ingredients(attn, padded))
+        for t in range(3, len(X[sequence])):
+            rest = np.exp(window[t, :, max(0, t - 7) : t + 1]).sum(axis=1) + np.exp(attn.attn_sink[...])
+            visible, picked = np.arange((t + 1) // 4), picks[t][picks[t] >= 0].astype(int)
+
+            def target(rows, mass=np.exp(compressed[t]), rest=rest):  # noqa: B008
+                p = (mass[:, rows] / (mass[:, rows].sum(axis=1) + rest)[:, None]).sum(axis=0)
+                return p / p.sum()
+
+            rows = visible if dense else picked
+            divergence += target(rows) @ np.log(target(rows) * np.exp(scores[t, rows]).sum() / np.exp(scores[t, rows]))
+            recalls += [(target(visible)[picked].sum(), target(visible)[-3:].sum())] * (len(visible) > 3)
+    return divergence, np.sum(recalls, axis=0), len(recalls)
+
+
+def measures(attn, x, segments, dense):
+    batch = dataclasses.replace(batches.packed(CONFIG, segments), dense=dense)
+    attended = attn.extend(x, batch, None)[2]
+    return indexer.divergence(attn.indexer, attended, batch), *indexer.recall([attn.indexer], attended, batch)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_divergence_and_recall_in_chunks_of_a_packed_batch(monkeypatch, dense):
+    monkeypatch.setattr(indexer, "_CHUNK_VALUES", 7 * (48 if dense else 3 * 128))
+    got = jax.jit(measures, static_argnums=3)(model().layers[0].attn, X, SEGMENTS, dense)
+    for one, other in zip(got, by_the_formulas(dense), strict=True):
+        np.testing.assert_allclose(one, other, rtol=2e-4)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_no_array_of_heads_by_tokens_by_keys(dense):
+    tokens = 65536
+
+    def loss(attn, x):
+        return measures(attn, x, jnp.ones((1, tokens), int), dense)[0]
+
+    x = jax.ShapeDtypeStruct((tokens, 64), jnp.float32)
+    memory = jax.jit(nnx.grad(loss)).lower(model().layers[0].attn, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < tokens * (tokens // 4) * 4  # Not even one head's.
+
+
+def test_the_compressors_vjp_across_packed_sequences():
+    """A token's gradient comes from its own group and the next of its sequence. An unfinished group has none."""
+    compressor = model().layers[0].attn.indexer.compressor
+
+    @jax.jit
+    def pulled(x, cotangent, segments=None):
+        return jax.vjp(lambda compressor, x: compressor(x, segments), compressor, x)[1](cotangent)
+
+    cotangent = jax.random.normal(jax.random.key(1), (12, 128))
+    weights, d_x = pulled(X[:48], cotangent, SEGMENTS[0])
+    alone = [pulled(X[own], rows) for own, rows in zip(SEQUENCES, np.split(cotangent[:10], [1, 3]), strict=False)]
+    assert error(d_x[:44], np.concatenate([own for _, own in alone])) <= 1e-5
+    assert (
+        max(jax.tree.leaves(jax.tree.map(lambda x, *own: error(x, sum(own)), weights, *(w for w, _ in alone)))) <= 1e-5
+    )
+    for group, tokens in [(0, range(4)), (1, range(5, 9)), (2, range(5, 13)), (9, range(34, 42)), (10, [])]:
+        d_x = pulled(X[:48], cotangent * (np.arange(12) == group)[:, None], SEGMENTS[0])[1]
+        assert np.flatnonzero(d_x.any(axis=1)).tolist() == list(tokens)

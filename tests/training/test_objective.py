@@ -1,0 +1,106 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv4_jax as dsv4
+from dsv4_jax.model.weights import Dense
+from dsv4_jax.ops.common import lookup
+from dsv4_jax.training import balance, objective
+from tests.helpers import error
+from tests.training.small import MASK, SEGMENTS, TOKENS, model
+
+
+@jax.jit
+def parts_and_gradients(model, tokens, segments, mask, weights):
+    """Of the cross-entropy, the MTP loss, the balance loss and the indexer's, so weighted."""
+
+    def total(model):
+        parts = dsv4.loss(model, tokens, segments, mask)[1]
+        return weights @ jnp.stack([parts[name] for name in ("cross_entropy", "mtp", "balance", "indexer")]), parts
+
+    gradients, parts = nnx.grad(total, has_aux=True)(model)
+    return parts, dsv4.named_tensors(gradients)
+
+
+def run(*weights, tokens=TOKENS, segments=SEGMENTS, mask=MASK):
+    return parts_and_gradients(model(), tokens, segments, mask, jnp.array(weights, float))
+
+
+@pytest.mark.parametrize(("name", "ahead", "method"), [("cross_entropy", 1, "__call__"), ("mtp", 2, "mtp_logits")])
+def test_the_language_losses_are_those_of_the_logits(name, ahead, method):
+    log_p = np.asarray(jax.nn.log_softmax(jax.jit(getattr(dsv4.Model, method))(model(), TOKENS, SEGMENTS)))
+    places = [(b, t) for b, t in np.ndindex(2, 48 - ahead) if 0 != SEGMENTS[b, t] == SEGMENTS[b, t + ahead]]
+    want = -np.mean([log_p[b, t, TOKENS[b, t + ahead]] for b, t in places if MASK[b, t + ahead]])
+    assert run(1, 0, 0, 0)[0][name] == pytest.approx(want, rel=1e-5)
+
+
+def test_the_indexer_learns_from_its_own_loss_alone():
+    language, own = run(1, 1, 1, 0)[1], run(0, 0, 0, 1)[1]
+    assert {name for name, x in own.items() if x.any()} == {name for name in own if ".indexer." in name}
+    assert {name for name, x in language.items() if not x.any()} == {name for name in own if ".indexer." in name}
+
+
+@pytest.mark.parametrize(("weights", "uncounted"), [((1, 0, 0, 0), 1), ((0, 1, 0, 0), 2), ((0, 0, 1, 1), 0)])
+def test_packed_gradients_are_the_sum_of_each_sequence_alone(weights, uncounted):
+    def summed(pieces):
+        tokens, segments, at = np.zeros((2, 48), int), np.zeros((2, 48), int), 0
+        for number, piece in enumerate(pieces, 1):
+            tokens[0, at : at + len(piece)], segments[0, at : at + len(piece)], at = piece, number, at + len(piece)
+        gradients = run(*weights, tokens=tokens, segments=segments, mask=segments > 0)[1]
+        return sum(len(piece) - uncounted for piece in pieces) * np.concatenate([x.ravel() for x in gradients.values()])
+
+    pieces = np.split(TOKENS[0, :44], [5, 14])
+    assert error(summed(pieces), sum(summed([piece]) for piece in pieces)) <= 1e-4
+
+
+def test_cross_entropy_in_chunks(monkeypatch):
+    head, x = Dense(model().spec, 50, 64, nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (23, 64))
+    targets, counted = jnp.arange(23), jnp.arange(23) % 3 > 0
+    monkeypatch.setattr(objective, "_LOGITS", 250)
+
+    def plain(head, x, targets, counted):
+        return -(jax.nn.log_softmax(x @ head.weight[...].T)[jnp.arange(23), targets] * counted).sum()
+
+    got, want = (jax.value_and_grad(f, (0, 1))(head, x, targets, counted) for f in (objective.cross_entropy, plain))
+    assert max(jax.tree.leaves(jax.tree.map(error, got, want))) <= 1e-5
+
+
+def test_a_frequent_tokens_gradient_is_not_lost_to_bfloat16():
+    gradient = jax.grad(lambda table: lookup(table, jnp.array([3] * 1024 + [1])).sum())(jnp.ones((5, 1), jnp.bfloat16))
+    assert gradient.ravel().tolist() == [0, 1, 0, 1024, 0]
+
+
+def test_the_balance_loss_ignores_the_bias_and_the_load_does_not():
+    gate, x = jax.tree.map(jnp.copy, model().layers[0].ffn.gate), jax.random.normal(jax.random.key(0), (20, 64))
+    gate.bias[...] = jnp.arange(8.0) * 100
+    sequence, real = np.repeat([0, 1, 2], [6, 11, 3]), np.arange(20) < 17
+    scores, want = np.sqrt(np.logaddexp(0, x @ gate.weight[...].T)), 0
+    for own in (scores[:6], scores[6:17]):
+        f = 8 / (3 * len(own)) * np.bincount(np.argsort(-own)[:, :3].ravel(), minlength=8)
+        want += len(own) * f @ (own / own.sum(axis=1, keepdims=True)).mean(axis=0)
+    assert balance.imbalance(gate, x, sequence, real) == pytest.approx(want, rel=1e-5)
+    assert balance.load(gate, x, sequence, real).tolist() == [0] * 5 + [17] * 3
+
+
+@pytest.mark.parametrize("frozen_experts", [False, True])
+def test_qat_computes_what_its_export_does(tmp_path, frozen_experts):
+    def off_the_grid(x):
+        return x * jax.random.uniform(jax.random.key(0), x.shape, x.dtype, 0.5, 2) if x.dtype == jnp.bfloat16 else x
+
+    trained = jax.jit(functools.partial(jax.tree.map, off_the_grid))(model("qat", False, frozen_experts))
+    dsv4.save(trained, tmp_path)
+    np.testing.assert_array_equal(trained(TOKENS), dsv4.load(tmp_path)(TOKENS))
+    again = dsv4.named_tensors(dsv4.load(tmp_path, "qat", frozen_experts=frozen_experts))
+    assert ("layers.0.ffn.experts.0.w1.scale" in again) == frozen_experts
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [({"mask": MASK[:1]}, "mask must have the shape"), ({"stage": "full"}, "stage must be")]
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        dsv4.loss(model(), TOKENS, **arguments)
