@@ -52,7 +52,8 @@ class Loop:
                 stage = recipe.stage(step - 1)
                 start = time.perf_counter()
                 state, metrics = steps[stage](state, *self.training.batch(step - 1, self.batch, self.seed))
-                metrics = _on_host(metrics) | {"seconds": round(time.perf_counter() - start, 4)}
+                metrics = _on_host(metrics)
+                metrics["seconds"] = round(time.perf_counter() - start, 4)
                 folder.log("training", step, metrics | _summary(metrics["expert_load"]) | {"stage": stage})
                 progress.update(task, completed=step, description=f"{stage}, loss {metrics['cross_entropy']:.3f}")
                 if skipped := (skipped + 1) * metrics["skipped"]:
