@@ -43,20 +43,28 @@ def shared_scores(
     start: Int32[Array, " t"],
     count: Int32[Array, " t"],
     width: int,
+    table: Int32[Array, " pages"] | None = None,
+    apart: bool = False,
 ) -> BFloat16[Array, "t width"]:
     """For FP8 or bfloat16 queries and keys, each key with a scale, where neighbouring tokens see mostly the same keys.
 
     A block takes four tokens and a segment of the keys that they see, and in FP8 two blocks share a multiprocessor.
+    If tokens see keys far `apart`, it takes one. With a `table` the keys lie in pages, but their scales do not.
     """
-    tokens = len(q)
-    q, weights, start, count = (pad_to(x, 0, _TOKENS) for x in (q, weights, start, count))
-    keys, scales = pad_to(keys, 0, _STAGE), pad_to(scales, 0, _STAGE)
-    first = jnp.where(count > 0, start, len(keys)).reshape(-1, _TOKENS).min(axis=1) // _STAGE
+    tokens, spacing = len(q), _TOKENS if apart else 1
+    spaced = (lax.collapse(pad_to(x[:, None], 1, spacing), 0, 2) for x in (q, weights, start, count))
+    q, weights, start, count = (pad_to(x, 0, _TOKENS) for x in spaced)
+    scales = pad_to(scales, 0, _STAGE)
+    if table is None:
+        keys = pad_to(keys, 0, _STAGE)
+    else:
+        table = pad_to(jnp.maximum(table, 0), 0, _STAGE // PAGE)
+    first = jnp.where(count > 0, start, len(scales)).reshape(-1, _TOKENS).min(axis=1) // _STAGE
     last = -(-jnp.where(count > 0, start + count, 0).reshape(-1, _TOKENS).max(axis=1) // _STAGE)
     segments = -(-width // (_STAGE * _SEGMENT))
 
     def body(q: Ref, weights: Ref, keys: Ref, scales: Ref, ranges: Any, out: Ref, *scratch: Ref) -> None:
-        (start, count, first, last), (own_q, ring, ring_scales, q_full, full, free) = ranges, scratch
+        (start, count, first, last, table), (own_q, ring, ring_scales, q_full, full, free) = ranges, scratch
         wg, block = lax.axis_index("wg"), lax.axis_index("block")
         group, segment = lax.rem(block, first.shape[0]), lax.div(block, first.shape[0])
         share = ceil_div(jnp.maximum(last[group] - first[group], 0), segments)
@@ -66,7 +74,12 @@ def shared_scores(
 
         def fetch(i: Array) -> None:
             slot, rows = lax.rem(i, _SLOTS), pl.ds((begin + i) * _STAGE, _STAGE)
-            plgpu.copy_gmem_to_smem(keys.at[rows], ring.at[slot], full.at[slot])
+            if table is None:
+                plgpu.copy_gmem_to_smem(keys.at[rows], ring.at[slot], full.at[slot])
+            else:
+                for j, page in enumerate([table[(begin + i) * (_STAGE // PAGE) + j] for j in range(_STAGE // PAGE)]):
+                    own = ring.at[slot, pl.ds(j * PAGE, PAGE)]
+                    plgpu.copy_gmem_to_smem(keys.at[pl.ds(page * PAGE, PAGE)], own, full.at[slot])
             plgpu.copy_gmem_to_smem(scales.at[rows], ring_scales.at[slot], full.at[slot])
 
         @pl.when(stages > 0)
@@ -102,12 +115,13 @@ def shared_scores(
         operand((_SLOTS, _STAGE, WIDTH), q.dtype),
         plgpu.SMEM((_SLOTS, _STAGE), jnp.float32),
         plgpu.Barrier(num_arrivals=2),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
+        plgpu.Barrier(num_arrivals=2 if table is None else 1 + _STAGE // PAGE, num_barriers=_SLOTS),
         plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
     ]
     result = jax.ShapeDtypeStruct((len(q), width), jnp.bfloat16)
     kernel = launch(body, result, scratch, len(first) * segments, 2, "indexer_shared")
-    return kernel(q.reshape(-1, 2 * HEADS, WIDTH), weights, keys, scales, (start, count, first, last))[:tokens]
+    scores = kernel(q.reshape(-1, 2 * HEADS, WIDTH), weights, keys, scales, (start, count, first, last, table))
+    return scores[: tokens * spacing : spacing]
 
 
 def paged_scores(

@@ -23,15 +23,18 @@ class Format:
     """The extent of a block along the last axes."""
     floor: float = 0.0
     """The least amax. Whatever it is, no scale is below 2^-126."""
+    fnuz: bool = False
+    """AMD's E4M3, which has half the range and no negative zero."""
 
     @property
     def largest(self) -> float:
-        return 448.0 if self.bits == 8 else 6.0
+        return 6.0 if self.bits == 4 else 240.0 if self.fnuz else 448.0
 
 
 FP8_WEIGHTS = Format(8, (128, 128))
 FP8_ACTIVATIONS = Format(8, (128,), floor=1e-4)
 FP8_ROWS = Format(8, (64,), floor=1e-4)
+FNUZ = Format(8, (128,), floor=1e-4, fnuz=True)
 MXFP8 = Format(8, (32,))
 MXFP4 = Format(4, (32,))
 
@@ -42,7 +45,7 @@ class Packed:
     """An array in a `Format`, laid out as in a checkpoint."""
 
     codes: Shaped[Array, "..."]
-    """float8_e4m3fn, or int8 for pairs of FP4."""
+    """float8_e4m3fn or its FNUZ twin, or int8 for pairs of FP4."""
     scales: Shaped[Array, "..."]
     """E8M0 as uint8 or float8_e8m0fnu, or float32 powers of two."""
     format: Format = dataclasses.field(metadata={"static": True})
@@ -70,8 +73,8 @@ def powers(scales: Shaped[Array, "..."]) -> Float32[Array, "..."]:
 @functools.partial(jax.jit, static_argnames="format")
 def quantize(x: Float[Array, "..."], format: Format) -> Packed:
     values, scales = _round(x, format)
-    codes = values.astype(jnp.float8_e4m3fn) if format.bits == 8 else _encode_fp4(values)
-    return Packed(codes, scales, format)
+    fp8 = jnp.float8_e4m3fnuz if format.fnuz else jnp.float8_e4m3fn
+    return Packed(values.astype(fp8) if format.bits == 8 else _encode_fp4(values), scales, format)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
@@ -111,7 +114,7 @@ def _round(x: Float[Array, "..."], format: Format) -> tuple[Float32[Array, "..."
     ratio = lax.bitcast_convert_type(jnp.maximum(amax, format.floor) * (1 / format.largest), jnp.uint32)
     scales = jnp.clip((ratio + 0x7FFFFF) >> 23, 1, 253).astype(jnp.uint8)
     x = jnp.clip(_scaled(x, 254 - scales, format), -format.largest, format.largest)
-    mantissa, least_normal = (3, 2.0**-6) if format.bits == 8 else (1, 1.0)
+    mantissa, least_normal = (3, 2.0 ** -(6 + format.fnuz)) if format.bits == 8 else (1, 1.0)
     step = least_normal / 2**mantissa
     subnormal = jnp.round(x / step) * step
     return jnp.where(jnp.abs(x) < least_normal, subnormal, lax.reduce_precision(x, 8, mantissa)), scales

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from dsv4_jax import _checks
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, MXFP4, MXFP8, Format
+from dsv4_jax.formats.blocks import FNUZ, FP8_ACTIVATIONS, FP8_ROWS, MXFP4, MXFP8, Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +33,12 @@ HYBRID = dataclasses.replace(RELEASE, name="mxfp8", inputs=MXFP8)
 BFLOAT16 = Numerics("bfloat16", jnp.bfloat16)
 QAT = dataclasses.replace(RELEASE, name="qat", packed=False, rounds_weights=True)
 MODES = {mode.name: mode for mode in (RELEASE, EXACT, HYBRID, BFLOAT16, QAT)}
+INDEX_FORMATS: dict[str, Format | None] = {"mxfp4": MXFP4, "fp8": FP8_ACTIVATIONS, "fnuz": FNUZ}
 
 
-def named(name: str) -> Numerics:
+def named(name: str, index_format: str | None = None) -> Numerics:
     _checks.one_of("numerics", name, MODES)
-    return MODES[name]
+    if index_format is None:
+        return MODES[name]
+    _checks.one_of("index_format", index_format, INDEX_FORMATS)
+    return dataclasses.replace(MODES[name], index=INDEX_FORMATS[index_format])

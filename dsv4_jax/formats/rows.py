@@ -17,7 +17,7 @@ def gather(table: Shaped[Array, "n ..."], index: Int[Array, "..."], fill: float 
     return table.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-def scatter(table: Shaped[Array, "n d"], index: Int[Array, " m"], rows: Shaped[Array, "m d"]) -> Array:
+def scatter(table: Shaped[Array, "n ..."], index: Int[Array, " m"], rows: Shaped[Array, "m ..."]) -> Array:
     return table.at[index].set(rows, mode="drop", wrap_negative_indices=False)
 
 

@@ -72,9 +72,9 @@ def golden(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "grou
 
 
 def obstacle(x: Inputs, style: Style) -> str | None:
-    width, format = (128, MXFP4) if style.for_indexer else (512, FP8_ROWS)
-    if style.format not in (format, None) or x.weight.dtype != jnp.bfloat16:
-        return "the kernel makes bfloat16 rows, rounded as released or not at all"
+    width = 128 if style.for_indexer else 512
+    if x.weight.dtype != jnp.bfloat16:
+        return f"the kernel makes rows of bfloat16, not {x.weight.dtype}"
     rotary = 2 * x.rotation.cos.shape[1]
     if (len(x.weight), rotary) != (width, 64):
         return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {rotary}"
@@ -84,10 +84,11 @@ def obstacle(x: Inputs, style: Style) -> str | None:
 def kernel(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "groups d"] | Store:
     from pallas_kernels.compressor import compress
 
+    if style.format not in (MXFP4, FP8_ROWS):  # The kernel rounds only as released.
+        rows = compress(*x, style.eps, cached.ring.plain if cached else None, rounds=False)
+        return cached.pages.put(cached.slots, rows) if cached else fake_quantize(rows, style.format)
     if cached is None:
-        return compress(*x, style.eps, rounds=style.format is not None)
-    if style.format is None:
-        return cached.pages.put(cached.slots, compress(*x, style.eps, cached.ring.plain, rounds=False))
+        return compress(*x, style.eps)
     pages, structure = jax.tree.flatten(cached.pages)
     return jax.tree.unflatten(structure, compress(*x, style.eps, cached.ring.plain, pages, cached.slots))
 

@@ -1,6 +1,7 @@
 """Scores the compressed rows that a token sees, and picks the best."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsv4_jax.formats.blocks import MXFP4, Format, as_stored, powers
-from dsv4_jax.formats.rows import Paged, take, whole
+from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, MXFP4, Format, as_stored, powers, quantize
+from dsv4_jax.formats.rows import Paged, gather, take, whole
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum, map_chunks, map_tokens
 from dsv4_jax.ops.keys import Keys, row_numbers
@@ -59,10 +60,10 @@ def golden(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"
     return map_tokens(select, keys.width * q.shape[2], q, weights, keys.start, keys.count)
 
 
-def obstacle(q: Queries, k: int, format: Format | None) -> str | None:
+def obstacle(q: Queries, k: int) -> str | None:
     _, heads, width = q.shape
-    if format not in (MXFP4, None) or q.dtype != jnp.bfloat16:
-        return "the kernel takes bfloat16 queries and keys that are rounded to MXFP4 or not at all"
+    if q.dtype != jnp.bfloat16:
+        return f"the kernel takes bfloat16, not {q.dtype}"
     if heads > 64 or width != 128 or k > 4096:
         return f"the kernel takes up to 64 heads of width 128 and 4096 picks, not {heads} of width {width} and {k}"
     return None
@@ -73,27 +74,36 @@ def reads_pages(keys: Keys) -> bool:
     return isinstance(keys.rows, Paged) and len(keys.start) * keys.width <= 8 * len(keys.rows)
 
 
-def _as_fp8(x: Float[Array, "... d"]) -> tuple[Array, Array]:
-    """MXFP4 rows as E4M3 and one scale a row: exact for blocks whose scale is within 2^13 of the row's largest."""
+def _as_fp8(x: Float[Array, "... d"], format: Format) -> tuple[Array, Array]:
+    """E4M3 and one scale a row. Of MXFP4 rows, exact for blocks whose scale is within 2^13 of the row's largest."""
+    if format == FP8_ACTIVATIONS:
+        packed = quantize(x, format)
+        return packed.codes, powers(packed.scales[..., 0])
     x = x.astype(jnp.float32)
     exponent = jnp.maximum(lax.bitcast_convert_type(jnp.abs(x).max(axis=-1), jnp.uint32) >> 23, 9) - 8
     down, up = (powers(e.astype(jnp.uint8)) for e in (254 - exponent, exponent))
     return (x * down[..., None]).astype(jnp.float8_e4m3fn), up
 
 
-def kernel(q: Queries, weights: Weights, keys: Keys, k: int, rounded: bool) -> Int[Array, "t k"]:
+def kernel(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | None) -> Int[Array, "t k"]:
     from pallas_kernels import indexer, top_k
 
     rows, width, spare = keys.rows, top_k.padded_width(keys.width), indexer.HEADS - q.shape[1]
     q, weights = jnp.pad(q, ((0, 0), (0, spare), (0, 0))), jnp.pad(weights.astype(jnp.float32), ((0, 0), (0, spare)))
-    if not rounded:
+    if format is None or format.fnuz:
         score, tables = indexer.shared_scores, (whole(rows), jnp.ones(len(rows), jnp.float32))
-    elif isinstance(rows, Paged) and reads_pages(keys):
+    elif format == MXFP4 and isinstance(rows, Paged) and reads_pages(keys):
         assert rows.page == indexer.PAGE
         score, tables = indexer.paged_scores, (rows.store.codes, rows.store.scales, rows.table)
     else:
-        q, scales = _as_fp8(q)
-        score, tables, weights = indexer.shared_scores, _as_fp8(whole(rows)), weights * scales
+        q, scales = _as_fp8(q, format)
+        weights *= scales
+        if format == FP8_ACTIVATIONS and isinstance(rows, Paged):
+            exponents = gather(cast(Array, rows.store.scales).reshape(-1, rows.page, 4), rows.table)[..., 0]
+            score = functools.partial(indexer.shared_scores, table=rows.table, apart=reads_pages(keys))
+            tables = rows.store.codes, powers(exponents.ravel())
+        else:
+            score, tables = indexer.shared_scores, _as_fp8(whole(rows), format)
 
     def select(q: Array, weights: Array, start: Array, count: Array) -> Array:
         return top_k.top_k(cast(Any, score)(q, weights, *tables, start, count, width), count, k)
@@ -102,11 +112,11 @@ def kernel(q: Queries, weights: Weights, keys: Keys, k: int, rounded: bool) -> I
     return map_chunks(select, max(1, _SCORE_BYTES // (2 * width)), q, weights, *ranges)
 
 
-_KERNELS = [functools.partial(kernel, rounded=rounded) for rounded in (False, True)]
+@functools.cache
+def _kernel_for(format: Format | None) -> Callable[..., Any]:
+    return functools.partial(kernel, format=format)
 
 
 def select(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | None, backend: str) -> Int[Array, "t k"]:
     """The k best keys of each token. `q` and the keys are rounded to `format` already."""
-    return dispatch.run(
-        "indexer", backend, obstacle(q, k, format), _KERNELS[format is not None], golden, q, weights, keys, k=k
-    )
+    return dispatch.run("indexer", backend, obstacle(q, k), _kernel_for(format), golden, q, weights, keys, k=k)

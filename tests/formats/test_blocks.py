@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dsv4_jax.formats import blocks
+from dsv4_jax.formats import blocks, numerics
 from dsv4_jax.formats.blocks import Packed, dequantize, fake_quantize, quantize
 from dsv4_jax.formats.rows import Store
 from tests.helpers import arrays
@@ -75,3 +75,27 @@ def test_the_mxfp8_mode_rounds_in_blocks_of_32(loaded):
     scales = 2 ** np.ceil(np.log2(np.abs(runs).max(axis=1, keepdims=True) / 448))
     want = ((runs / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales).reshape(1, 256)
     np.testing.assert_array_equal(fake_quantize(x, layer.spec.numerics.inputs), want)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", ml_dtypes.float8_e4m3fn), ("fnuz", ml_dtypes.float8_e4m3fnuz)])
+def test_index_keys_in_fp8_are_those_of_ml_dtypes(name, dtype):
+    """Every bfloat16 up to the format's largest number, and then rows of many sizes."""
+    rng, largest = np.random.default_rng(0), float(ml_dtypes.finfo(dtype).max)
+    every = np.arange(0x80, 0x4400, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+    every = np.resize(np.outer(every[every <= largest], [1, -1]), (280, 127))
+    random = rng.standard_normal((200, 128)) * 2.0 ** rng.integers(-30, 30, (200, 1))
+    x = np.concatenate([np.pad(every, ((0, 0), (0, 1)), constant_values=largest), random]).astype(ml_dtypes.bfloat16)
+    exponents = np.ceil(np.log2(np.maximum(abs(x.astype(float)).max(axis=1, keepdims=True), 1e-4) / largest))
+    want = (x.astype(float) / 2**exponents).astype(dtype)
+
+    format = numerics.named("release", name).index
+    packed, rounded = quantize(x, format), (want.astype(float) * 2**exponents).astype(x.dtype)
+    np.testing.assert_array_equal(np.asarray(packed.codes).view(np.uint8), want.view(np.uint8))
+    np.testing.assert_array_equal(packed.scales, exponents + 127)
+    np.testing.assert_array_equal(fake_quantize(jnp.asarray(x), format), rounded)
+    np.testing.assert_array_equal(Store.of(jnp.asarray(rounded), format).take(jnp.arange(len(x))), rounded)
+
+
+def test_fnuz_has_no_negative_zero_and_half_the_values():
+    codes = np.asarray(quantize(jnp.array([-1e-6, 0.5, 240]), blocks.FNUZ).codes)
+    assert codes.view(np.uint8).tolist() == [0x00, 0x38, 0x7F]

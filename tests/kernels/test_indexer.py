@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.formats.blocks import MXFP4, fake_quantize
+from dsv4_jax.formats.blocks import FNUZ, FP8_ACTIVATIONS, MXFP4, fake_quantize
 from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import indexer
 from dsv4_jax.ops.keys import Keys
@@ -16,20 +16,20 @@ K = 40
 on_kernel = functools.partial(indexer.select, k=K, format=MXFP4, backend="pallas")
 
 
-def case(tokens, heads, width, requests):
+def case(tokens, heads, width, requests, format=MXFP4):
     """Small integers, so that every sum is exact and many scores tie. With no requests, plain packed sequences."""
     rng = np.random.default_rng(tokens)
 
     def rows(*shape):
         scales = np.repeat(rng.choice([1, 2], (*shape, 4)), 32, axis=-1)
-        return fake_quantize(jnp.asarray(rng.integers(-2, 3, (*shape, 128)) * scales, jnp.bfloat16), MXFP4)
+        return fake_quantize(jnp.asarray(rng.integers(-2, 3, (*shape, 128)) * scales, jnp.bfloat16), format)
 
     count = np.minimum(rng.integers(0, 2 * width, tokens), width)
     count[1:3] = [0, K - 3][: tokens - 1]
     if requests:
         table = jnp.asarray(rng.permutation(requests * width // 32))
         keys, start = (
-            Paged(Store.of(rows(requests * width), MXFP4), table, 32),
+            Paged(Store.of(rows(requests * width), format), table, 32),
             rng.integers(0, requests, tokens) * width,
         )
     else:
@@ -38,11 +38,11 @@ def case(tokens, heads, width, requests):
     return rows(tokens, heads), weights, Keys(keys, jnp.asarray(np.sort(start)), jnp.asarray(count), width)
 
 
-@pytest.mark.parametrize("sizes", [(5, 64, 500, 0), (3, 16, 320, 2)])
+@pytest.mark.parametrize("sizes", [(5, 64, 500, 0, MXFP4), (3, 16, 320, 2, MXFP4), (3, 16, 160, 2, FP8_ACTIVATIONS)])
 @pytest.mark.kernel
 def test_interpreted(sizes):
-    args = case(*sizes)
-    np.testing.assert_array_equal(interpret(on_kernel, *args), indexer.golden(*args, K))
+    args, select = case(*sizes), functools.partial(on_kernel, format=sizes[-1])
+    np.testing.assert_array_equal(interpret(select, *args), indexer.golden(*args, K))
 
 
 def check_top_k(tokens, width, k):
@@ -65,9 +65,13 @@ def test_top_k_interpreted():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("sizes", [(100, 64, 16384, 0), (4, 64, 32768, 2)])
+@pytest.mark.parametrize(
+    "sizes", [(100, 64, 16384, 0, MXFP4), (4, 64, 32768, 2, MXFP4), (4, 64, 32768, 2, FP8_ACTIVATIONS)]
+)
 def test_compiles(capfd, sizes):
-    assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(*sizes)))
+    assert_compiles_cleanly(
+        capfd, functools.partial(on_kernel, format=sizes[-1]), *jax.eval_shape(lambda: case(*sizes))
+    )
 
 
 @pytest.mark.kernel
@@ -83,12 +87,10 @@ def test_scratch_stays_under_a_gigabyte(capfd):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(1, 64, 64, 1), (333, 64, 20001, 0), (6, 64, 40000, 6), (201, 16, 4128, 3)])
-def test_on_gpu(sizes):
-    args = case(*sizes)
-    for format in (MXFP4, None):
-        np.testing.assert_array_equal(
-            twice(functools.partial(on_kernel, format=format), *args), indexer.golden(*args, K)
-        )
+@pytest.mark.parametrize("format", [MXFP4, None, FP8_ACTIVATIONS, FNUZ], ids=["mxfp4", "plain", "fp8", "fnuz"])
+def test_on_gpu(sizes, format):
+    args = case(*sizes, format)
+    np.testing.assert_array_equal(twice(functools.partial(on_kernel, format=format), *args), indexer.golden(*args, K))
 
 
 @pytest.mark.gpu
