@@ -4,7 +4,9 @@ from dsv4_jax.checkpoint.load import load
 from dsv4_jax.checkpoint.names import named_tensors
 from dsv4_jax.checkpoint.save import save
 from dsv4_jax.config import Config
+from dsv4_jax.inference.engine import Engine
 from dsv4_jax.inference.generate import generate
+from dsv4_jax.inference.request import Request
 from dsv4_jax.model.model import Model, explain, init_cache
 from dsv4_jax.ops.attention import deterministic
 from dsv4_jax.text.tokenizer import Tokenizer
@@ -15,8 +17,10 @@ from dsv4_jax.training.step import TrainState, train_step
 
 __all__ = [
     "Config",
+    "Engine",
     "Model",
     "Recipe",
+    "Request",
     "Tokenizer",
     "TrainState",
     "add_lora",

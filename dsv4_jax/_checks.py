@@ -83,12 +83,14 @@ def bytes_of(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def free_memory() -> int:
+    stats = default_device().memory_stats()
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available
+
+
 def fits_device(what: str, size: int, advice: str) -> None:
-    device = default_device()
-    stats = device.memory_stats()
-    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available
-    if size > free:
+    if size > (free := free_memory()):
         raise ValueError(
-            f"{what} needs {size / 1e9:.1f} GB of memory, and {device.device_kind} has "
+            f"{what} needs {size / 1e9:.1f} GB of memory, and {default_device().device_kind} has "
             f"{free / 1e9:.1f} GB free: {advice}"
         )

@@ -49,13 +49,14 @@ _QUANTIZATION = {
     "scale_fmt": "ue8m0",
     "weight_block_size": [128, 128],
 }
+_INDEX_REUSE = {"use_index_cache": False, "index_topk_freq": 1, "index_topk_pattern": None}
 _LAYER_TYPES = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 def read(raw: Json) -> Json:
     """`raw` under the names of Config's fields. Keys that mean nothing here are passed on as they are."""
     _refuse_other_models(raw)
-    keys = dict(raw)
+    keys = {name: value for name, value in raw.items() if value or name not in _INDEX_REUSE}
     for short, name in _INFERENCE_NAMES.items():
         if short in keys:
             _agree(keys, name, keys.pop(short), short)
@@ -78,7 +79,7 @@ def write(fields: Json) -> Json:
     keys["rope_scaling"] = {"type": "yarn", **yarn} if yarn["original_max_position_embeddings"] else None
     keys["quantization_config"] = _QUANTIZATION
     del keys["dspark"]  # That drafter is never loaded, so never saved.
-    return keys
+    return {name: value for name, value in keys.items() if (name, value) not in _INDEX_REUSE.items()}
 
 
 def _agree(keys: Json, name: str, value: Any, source: str) -> None:

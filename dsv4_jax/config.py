@@ -42,6 +42,12 @@ class Config:
     index_n_heads: int = 64
     index_head_dim: int = 128
     index_topk: int
+    use_index_cache: bool = False
+    """An approximation: some layers of ratio 4 skip their indexer, and take the picks of the latest one that ran."""
+    index_topk_freq: int = 1
+    """With `use_index_cache`, one in so many of those layers runs its indexer."""
+    index_topk_pattern: str | None = None
+    """Or a letter for each layer of any ratio, which is S where the indexer is skipped."""
 
     qk_rope_head_dim: int = 64
     rope_theta: float = 10000.0
@@ -85,6 +91,11 @@ class Config:
         if self.bos_token_id is not None:
             _checks.integer("bos_token_id", self.bos_token_id, 0, self.vocab_size - 1)
         _checks.one_of("expert_dtype", self.expert_dtype, ["fp4", "fp8"])
+        _checks.one_of("use_index_cache", self.use_index_cache, [False, True])
+        if isinstance(pattern := self.index_topk_pattern, list | tuple):
+            self._set("index_topk_pattern", "".join(str(letter)[:1] for letter in pattern))
+        elif not isinstance(pattern, str | None):
+            raise ValueError(f"index_topk_pattern must be a letter for each layer, got {pattern!r}")
         self._check_ratios()
         self._check_sizes()
 
@@ -129,6 +140,20 @@ class Config:
     def _stop_tokens(self) -> tuple[int, ...]:
         eos = self.eos_token_id
         return () if eos is None else eos if isinstance(eos, tuple) else (eos,)
+
+    @property
+    def _reusing_layers(self) -> list[int]:
+        layers = [i for i, ratio in enumerate(self.compress_ratios[: self.num_hidden_layers]) if ratio == 4]
+        if not self.use_index_cache:
+            return []
+        if self.index_topk_pattern is not None:
+            return [i for i in layers[1:] if self.index_topk_pattern[i : i + 1] == "S"]
+        return [i for number, i in enumerate(layers) if number % self.index_topk_freq]
+
+    def _with_index_topk_freq(self, freq: int | None) -> "Config":
+        if freq is None:
+            return self
+        return dataclasses.replace(self, use_index_cache=freq != 1, index_topk_freq=freq, index_topk_pattern=None)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

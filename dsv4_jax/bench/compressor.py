@@ -24,7 +24,7 @@ def prefill(tokens: int = 8192) -> Workload:
     config = Config.preset("flash").first_layers(3)
     modules = {b: Compressor(Spec(config, RELEASE, b), 4, nnx.Rngs(0)) for b in ("pallas", "xla")}
     cache = state.empty(config, RELEASE, 1, tokens)
-    run = batch.continued(config, cache.lengths, jnp.array([tokens]), tokens, cache._table)
+    run = batch.in_rows(config, batch.Spans(cache.lengths, jnp.array([tokens])), tokens, cache._table)
     x = jax.random.normal(jax.random.key(0), (tokens, config.hidden_size), jnp.bfloat16)
 
     def compress(modules: dict[str, Compressor], x: Array, *rest: Any, backend: str) -> Store:

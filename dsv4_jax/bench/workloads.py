@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from dsv4_jax.bench import attention, compressor, hyper, indexer, linear, moe, training
+from dsv4_jax.bench import attention, compressor, hyper, indexer, linear, moe, neighbours, serving, training
 from dsv4_jax.bench.measure import Workload
+from dsv4_jax.model.model import Model
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "attention_prefill": functools.partial(attention.prefill, heads=64, picks=512),
@@ -23,4 +25,18 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "hyper_prefill": functools.partial(hyper.step, tokens=8192),
     "hyper_decode": functools.partial(hyper.step, tokens=16),
     "train_4_layers": training.gradients,
+}
+
+
+class OfModel(NamedTuple):
+    run: Callable[[Model], dict[str, Any]]
+    layers: int
+    checkpoint: str | None = None
+    """What it runs on unless told otherwise. None is Flash with random weights."""
+
+
+OF_MODELS = {
+    "engine": OfModel(serving.many_requests, 4),
+    "speculation": OfModel(serving.speculation, 2**31, "demo"),
+    "neighbours": OfModel(neighbours.neighbours, 1),
 }

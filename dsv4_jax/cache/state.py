@@ -5,6 +5,7 @@ unfinished groups do not grow: each request has rings for them, addressed by pos
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,11 @@ class LayerState(NamedTuple):
     window: Store
     compressor: CompressorState | None
     indexer: CompressorState | None
+
+    def with_rings(self, change: Callable[[Array], Array]) -> "LayerState":
+        """Each array of the rings has an equal run of rows for each slot."""
+        groups = (own and own._replace(ring=jax.tree.map(change, own.ring)) for own in self[1:])
+        return LayerState(jax.tree.map(change, self.window), *groups)
 
 
 @jax.tree_util.register_dataclass
@@ -87,32 +93,34 @@ def _refused(new: Any, now: Any, peak: Any) -> Any:
     return (new != 0) & ((new < 0) | (new > now) | (new < peak - SPARE))
 
 
-def empty(config: Config, numerics: Numerics, batch: int, max_len: int) -> Cache:
-    pages = -(-max_len // PAGE)
+def empty_layer(config: Config, numerics: Numerics, ratio: int, slots: int, pages: int) -> LayerState:
+    """With rings for `slots` requests."""
 
     def store(rows: int, width: int, format: Format | None, plain: int = 0) -> Store:
         one = jax.ShapeDtypeStruct((1, width), numerics.dtype)
         shapes = jax.eval_shape(lambda row: Store.of(row, format, plain), one)
         return jax.tree.map(lambda part: jnp.zeros((rows, part.shape[1]), part.dtype), shapes)
 
-    def compressor(ratio: int, width: int, format: Format | None, plain: int = 0) -> CompressorState:
+    def compressor(width: int, format: Format | None, plain: int = 0) -> CompressorState:
         span = group_span(ratio)
-        ring = Store.of(jnp.zeros((batch * (span + SPARE), 2 * width * span // ratio), jnp.float32))
-        return CompressorState(ring, store(batch * pages * PAGE // ratio, width, format, plain))
+        ring = Store.of(jnp.zeros((slots * (span + SPARE), 2 * width * span // ratio), jnp.float32))
+        return CompressorState(ring, store(pages * PAGE // ratio, width, format, plain))
 
-    def layer(ratio: int) -> LayerState:
-        row = config.head_dim, numerics.rows, config.qk_rope_head_dim
-        return LayerState(
-            store(batch * (config.sliding_window + SPARE), *row),
-            compressor(ratio, *row) if ratio else None,
-            compressor(ratio, config.index_head_dim, numerics.index) if ratio == 4 else None,
-        )
+    row = config.head_dim, numerics.rows, config.qk_rope_head_dim
+    return LayerState(
+        store(slots * (config.sliding_window + SPARE), *row),
+        compressor(*row) if ratio else None,
+        compressor(config.index_head_dim, numerics.index) if ratio == 4 else None,
+    )
 
+
+def empty(config: Config, numerics: Numerics, batch: int, max_len: int) -> Cache:
+    pages, ratios = batch * -(-max_len // PAGE), config.compress_ratios[: config.num_hidden_layers]
     return Cache(
         lengths=jnp.zeros(batch, jnp.int32),
         max_len=max_len,
-        _layers=tuple(map(layer, config.compress_ratios[: config.num_hidden_layers])),
-        _table=jnp.arange(batch * pages, dtype=jnp.int32).reshape(batch, pages),
+        _layers=tuple(empty_layer(config, numerics, ratio, batch, pages) for ratio in ratios),
+        _table=jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1),
         _peak=jnp.zeros(batch, jnp.int32),
         _failed=jnp.zeros(batch, bool),
         _made_for=(config, numerics),

@@ -20,7 +20,7 @@ from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config import Config
 from dsv4_jax.formats.blocks import Packed, dequantize
-from dsv4_jax.model.model import Files, Model, abstract, check_fits, make_spec
+from dsv4_jax.model.model import Files, Model, abstract, check_fits, log_approximations, make_spec
 
 _SMALL_FILES = (
     "tokenizer.json",
@@ -39,18 +39,19 @@ def load(
     *,
     layers: int | None = None,
     frozen_experts: bool = False,
+    index_format: str | None = None,
+    index_topk_freq: int | None = None,
 ) -> Model:
     """Loads a Flash, Pro or -Base checkpoint as it was released. See `Model` for the options.
 
-    With `layers`, only the first so many are read, or downloaded, and no MTP layer.
+    With `layers`, only the first so many are read, or downloaded, and no MTP layer. `index_topk_freq` overrides
+    the config's index reuse: one in so many indexers runs, so 1 turns it off.
     Every header is checked against the config before any weight is read.
     """
     source = Source(folder_or_hub_id)
-    config_file = source.find("config.json")
-    if config_file is None:
-        raise FileNotFoundError(f"{source.name} has no config.json")
-    whole = Config.read(config_file)
-    spec = make_spec(whole if layers is None else whole.first_layers(layers), numerics, backend, mesh, frozen_experts)
+    whole = source.config()._with_index_topk_freq(index_topk_freq)
+    wanted = whole if layers is None else whole.first_layers(layers)
+    spec = make_spec(wanted, numerics, backend, mesh, frozen_experts, index_format)
     listing = _listing(source)
     config = _without_absent_drafter(spec.config, listing, source)
     model, layout = abstract(dataclasses.replace(spec, config=config)), names.layout(config)
@@ -67,6 +68,7 @@ def load(
     check_fits(model)
     files = {name: source.find(name) for name in _SMALL_FILES}
     model._files = Files(tuple((name, file.read_bytes()) for name, file in files.items() if file))
+    log_approximations(config)
     _fill(model, entries)
     return model
 

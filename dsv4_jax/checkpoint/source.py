@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from dsv4_jax.config import bundled
+from dsv4_jax.config import Config, bundled
 
 
 class Source:
@@ -22,6 +22,11 @@ class Source:
         if not like_id or self.folder.parent.exists():
             raise FileNotFoundError(f"there is no folder {self.name}")
         self.folder = None
+
+    def config(self) -> Config:
+        if (file := self.find("config.json")) is None:
+            raise FileNotFoundError(f"{self.name} has no config.json")
+        return Config.read(file)
 
     def find(self, file: str) -> Path | None:
         if self.folder is not None:

@@ -1,34 +1,84 @@
 """`dsv4 bench`."""
 
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import rich
 import typer
+from flax import nnx
 from rich.table import Table
 
+import dsv4_jax as dsv4
 from dsv4_jax import _checks
 from dsv4_jax.bench.measure import measure
-from dsv4_jax.bench.workloads import WORKLOADS
-from dsv4_jax.cli.text import AsJson
+from dsv4_jax.bench.workloads import OF_MODELS, WORKLOADS
+from dsv4_jax.checkpoint.source import Source
+from dsv4_jax.cli import options
 from pallas_kernels.target import is_hopper
+
+_NAMES = f"Kernels, which is the default: {', '.join(WORKLOADS)}. Of a whole model: {', '.join(OF_MODELS)}."
+_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
 
 
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(WORKLOADS)}. All if none.")] = None,
-    as_json: AsJson = False,
+    names: Annotated[list[str] | None, typer.Argument(help=_NAMES)] = None,
+    as_json: options.AsJson = False,
+    checkpoint: options.Checkpoint = None,
+    config: Annotated[Path | None, typer.Option(help="Random weights for this config.json.", **_MODEL)] = None,
+    index_topk_freq: options.IndexTopkFreq = None,
+    allow_approximate: Annotated[
+        bool, typer.Option("--allow-approximate", help="Allow index reuse, and mark the results.", **_MODEL)
+    ] = False,
 ) -> None:
-    """Check kernels against their goldens, and time both. Needs an H100 or H200."""
+    """Check kernels against their goldens and time both, or measure a whole model. Needs an H100 or H200."""
     for name in names or ():
-        _checks.one_of("a benchmark's name", name, WORKLOADS)
+        _checks.one_of("a benchmark's name", name, [*WORKLOADS, *OF_MODELS])
+    if checkpoint is not None and config is not None:
+        raise ValueError("give --model or --config, but not both")
+
+    def source_of(name: str) -> str | dsv4.Config:
+        source = dsv4.Config.read(config) if config else checkpoint
+        return source or (OF_MODELS[name].checkpoint if name in OF_MODELS else None) or dsv4.Config.preset("flash")
+
+    def config_of(name: str) -> dsv4.Config:
+        source = source_of(name)
+        return (Source(source).config() if isinstance(source, str) else source)._with_index_topk_freq(index_topk_freq)
+
+    approximate = any(config_of(name).use_index_cache for name in names or WORKLOADS)
+    if approximate and not allow_approximate:
+        route = "--index-topk-freq" if index_topk_freq else f"use_index_cache in {config or checkpoint}"
+        raise ValueError(f"{route} skips work that the architecture calls for: pass --allow-approximate to time it")
     device = _checks.default_device()
     if not is_hopper(device):
         raise ValueError(f"the benchmarks need a Hopper GPU (H100 or H200), and this is {device.device_kind}")
-    results = {name: measure(name, WORKLOADS[name]()) for name in names or WORKLOADS}
+
+    def run(name: str) -> dict[str, Any]:
+        if name in WORKLOADS:
+            return measure(name, WORKLOADS[name]())
+        source, sizes = source_of(name), config_of(name)
+        layers = min(OF_MODELS[name].layers, sizes.num_hidden_layers)
+        if isinstance(source, str):
+            return OF_MODELS[name].run(dsv4.load(source, layers=layers, index_topk_freq=index_topk_freq))
+        return OF_MODELS[name].run(dsv4.Model(sizes.first_layers(layers), rngs=nnx.Rngs(0)))
+
+    results = {name: run(name) | ({"approximate": True} if approximate else {}) for name in names or WORKLOADS}
     if as_json:
         print(json.dumps({"device": device.device_kind, "results": results}, indent=2))
-        return
-    table = Table("benchmark", "ours, µs", "plain XLA, µs", "floor, µs", "error", title=device.device_kind)
+    else:
+        _print(results, device.device_kind, " (approximate)" * approximate)
+
+
+def _print(results: dict[str, dict[str, Any]], device: str, mark: str) -> None:
+    kernels = Table("benchmark", "ours, µs", "plain XLA, µs", "floor, µs", "error", title=device)
     for name, result in results.items():
-        table.add_row(name, *(f"{result[key]:.1f}" for key in ("us", "xla_us", "floor_us")), f"{result['error']:.1e}")
-    rich.print(table)
+        if name in WORKLOADS:
+            times = (f"{result[key]:.1f}" for key in ("us", "xla_us", "floor_us"))
+            kernels.add_row(name + mark, *times, f"{result['error']:.1e}")
+            continue
+        table = Table(name + mark, device)
+        for key, value in result.items():
+            table.add_row(key, str(value))
+        rich.print(table)
+    if kernels.rows:
+        rich.print(kernels)

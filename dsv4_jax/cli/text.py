@@ -6,25 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax import _checks
+from dsv4_jax.cli import options
+from dsv4_jax.inference.generate import engine_for
+from dsv4_jax.inference.request import before, check_length
 from dsv4_jax.inference.score import score as score_text
 
-_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
-Checkpoint = Annotated[
-    str | None,
-    typer.Option("--model", "-m", help="A folder in DeepSeek's release format, a hub id, or demo.", **_MODEL),
-]
-Preset = Annotated[str | None, typer.Option(help="Random weights instead: tiny, flash or pro.", **_MODEL)]
-Layers = Annotated[int | None, typer.Option(help="Take only the first so many layers.", min=1, **_MODEL)]
-Numerics = Annotated[
-    str, typer.Option(help="release (FP8 and FP4, as DeepSeek), exact (float32), bfloat16 or mxfp8.", **_MODEL)
-]
-Backend = Annotated[str, typer.Option(help="auto, pallas (kernels, or an error) or xla (no kernels).", **_MODEL)]
-Lora = Annotated[Path | None, typer.Option(help="Adapters that `dsv4 train --mode lora` wrote.", **_MODEL)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_CHAT: dict[str, Any] = {"rich_help_panel": "Chat"}
 
 
 def generate(
@@ -34,13 +24,20 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 is greedy.", min=0)] = 0.0,
     top_p: Annotated[float, typer.Option(help="Sample from this much of the probability.", min=0, max=1)] = 1.0,
     seed: Annotated[int, typer.Option(help="For sampling.", min=0)] = 0,
-    as_json: AsJson = False,
-    checkpoint: Checkpoint = None,
-    preset: Preset = None,
-    layers: Layers = None,
-    numerics: Numerics = "release",
-    backend: Backend = "auto",
-    lora: Lora = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be given again.")] = None,
+    draft_tokens: Annotated[int, typer.Option(help="Let the MTP layer guess so many ahead.", min=0, max=4)] = 0,
+    as_json: options.AsJson = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt as a user's message.", **_CHAT)] = False,
+    system: Annotated[str | None, typer.Option(help="The system message.", **_CHAT)] = None,
+    think: Annotated[bool, typer.Option("--think", help="Reason first, on standard error.", **_CHAT)] = False,
+    checkpoint: options.Checkpoint = None,
+    preset: options.Preset = None,
+    layers: options.Layers = None,
+    numerics: options.Numerics = "release",
+    backend: options.Backend = "auto",
+    lora: options.Lora = None,
+    index_format: options.IndexFormat = None,
+    index_topk_freq: options.IndexTopkFreq = None,
 ) -> None:
     """Continue a prompt, and print the new text. The default model is the demo, which writes Python."""
     if prompt is not None and prompt_file is None:
@@ -50,14 +47,37 @@ def generate(
         prompt = _checks.text_file(prompt_file)
     else:
         raise ValueError("give a prompt, or --prompt-file, but not both")
-    model = _model(checkpoint, preset, layers, numerics, backend, lora)
+    if (system is not None or think) and not chat:
+        raise ValueError("--system and --think need --chat")
+    how = {"numerics": numerics, "backend": backend, "index_format": index_format}
+    model = options.model_of(checkpoint, preset, layers, lora, index_topk_freq, **how)
     tokenizer = dsv4.Tokenizer(model)
-    tokens = tokenizer.encode(prompt)
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
+    tokens = tokenizer.encode_chat(messages, thinking=think) if chat else tokenizer.encode(prompt)
     if not tokens:
         raise ValueError("the prompt is empty, and the tokenizer has no start token")
-    (new,) = dsv4.generate(model, [tokens], max_new_tokens, temperature, top_p=top_p, seed=seed)
-    text = tokenizer.decode(new)
-    print(json.dumps({"text": text, "tokens": new, "prompt_tokens": len(tokens)}) if as_json else text)
+    check_length(
+        "the prompt", len(tokens), max_new_tokens, max_position_embeddings=model.config.max_position_embeddings
+    )
+
+    engine = engine_for(model, 1, len(tokens) + max_new_tokens, draft_tokens)
+    request = engine.submit(tokens, max_new_tokens, temperature, top_p=top_p, seed=seed, stop=stop or ())
+    for piece in engine.stream(request):
+        print("" if as_json or think else piece, end="", flush=True)
+    if request.finish_reason == "nan":
+        raise ValueError("the logits are NaN: check the weights")
+    result = {"text": request.text, "tokens": request.tokens, "prompt_tokens": len(tokens)}
+    result |= {"logprobs": request.logprobs, "finish_reason": request.finish_reason}
+    if chat:
+        reply = tokenizer.decode_reply(request.tokens, thinking=think)
+        result |= {name: before(text, stop or ()) for name, text in reply._asdict().items()}
+    if drafted := engine.stats.drafted:
+        result["acceptance_rate"] = engine.stats.accepted / drafted
+    if think and not as_json:
+        print(result["reasoning"], file=sys.stderr)
+    print(json.dumps(result) if as_json else result["answer"] if think else "")
+    if drafted and not as_json:
+        print(f"{engine.stats.accepted} of {drafted} drafts were accepted.", file=sys.stderr)
 
 
 def score(
@@ -65,18 +85,21 @@ def score(
     context: Annotated[
         int | None, typer.Option(help="Start afresh after so many tokens. The default is the model's limit.")
     ] = None,
-    as_json: AsJson = False,
-    checkpoint: Checkpoint = None,
-    preset: Preset = None,
-    layers: Layers = None,
-    numerics: Numerics = "release",
-    backend: Backend = "auto",
-    lora: Lora = None,
+    as_json: options.AsJson = False,
+    checkpoint: options.Checkpoint = None,
+    preset: options.Preset = None,
+    layers: options.Layers = None,
+    numerics: options.Numerics = "release",
+    backend: options.Backend = "auto",
+    lora: options.Lora = None,
+    index_format: options.IndexFormat = None,
+    index_topk_freq: options.IndexTopkFreq = None,
 ) -> None:
     """Print the perplexity of a text, and its bits a byte."""
     if not (text := _checks.text_file(file)):
         raise ValueError(f"{file} is empty")
-    result = score_text(_model(checkpoint, preset, layers, numerics, backend, lora), text, context)
+    how = {"numerics": numerics, "backend": backend, "index_format": index_format}
+    result = score_text(options.model_of(checkpoint, preset, layers, lora, index_topk_freq, **how), text, context)
     if as_json:
         print(json.dumps(result._asdict()))
     else:
@@ -84,18 +107,3 @@ def score(
             f"perplexity {result.perplexity:.3f}, {result.bits_per_byte:.4f} bits a byte "
             f"({result.tokens} tokens, {result.bytes} bytes)"
         )
-
-
-def _model(
-    checkpoint: str | None, preset: str | None, layers: int | None, numerics: str, backend: str, lora: Path | None
-) -> dsv4.Model:
-    if preset is None:
-        model = dsv4.load("demo" if checkpoint is None else checkpoint, numerics, backend, layers=layers)
-    elif checkpoint is not None:
-        raise ValueError("give --model or --preset, but not both")
-    else:
-        config = dsv4.Config.preset(preset)
-        config = config.first_layers(layers or config.num_hidden_layers)
-        model = dsv4.Model(config, rngs=nnx.Rngs(0), numerics=numerics, backend=backend)
-        print(f"The preset {preset} has random weights, so this is noise. --model loads real ones.", file=sys.stderr)
-    return model if lora is None else dsv4.load_lora(model, lora)

@@ -10,9 +10,10 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax import _checks
-from dsv4_jax.cli.text import Backend, Checkpoint, Layers
+from dsv4_jax.cli.options import Backend, Checkpoint, Layers
 from dsv4_jax.model.model import Files
 from dsv4_jax.text import tokenizer as tokenizers
+from dsv4_jax.text.chat import MARKERS
 from dsv4_jax.training import documents, packing
 from dsv4_jax.training.documents import Document
 
@@ -110,9 +111,10 @@ def train(
 
 def _from_scratch(config: dsv4.Config, texts: list[Document], seed: int, options: dict[str, Any]) -> dsv4.Model:
     """With a tokenizer that is learnt from the texts."""
-    _checks.integer("vocab_size, for a tokenizer of bytes,", config.vocab_size, tokenizers.BYTES)
+    chats = any(document.pieces for document in texts)
+    _checks.integer("vocab_size, for a tokenizer of bytes,", config.vocab_size, tokenizers.BYTES + chats * len(MARKERS))
     model = dsv4.Model(dataclasses.replace(config, bos_token_id=0, eos_token_id=1), rngs=nnx.Rngs(seed), **options)
-    files = tokenizers.learn((part for d in texts for part in (d.prompt or "", d.text)), config.vocab_size)
+    files = tokenizers.learn((part for d in texts for part in (d.prompt or "", d.text)), config.vocab_size, chats)
     model._files = Files(tuple(files.items()))
     return model
 

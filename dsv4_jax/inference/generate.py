@@ -1,19 +1,18 @@
-"""Continues prompts."""
+"""Continues a list of prompts."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int, PRNGKeyArray
 
 from dsv4_jax import _checks
-from dsv4_jax.cache.state import Cache
 from dsv4_jax.inference import shapes
-from dsv4_jax.inference.sampling import sample
+from dsv4_jax.inference.engine import Engine, checked_drafts
+from dsv4_jax.inference.request import Settings, check_length, checked_sampling
 from dsv4_jax.model.model import Model
+
+_MOST_REQUESTS = 256
 
 
 def generate(
@@ -29,76 +28,30 @@ def generate(
     """The new tokens of each prompt. A row stops at the config's EOS token, and includes it.
 
     A temperature of 0 is greedy. A row's random numbers depend on `seed` and its place in `prompts` alone.
-    `draft_tokens` must be 0.
+    `draft_tokens` is as in `Engine`.
     """
-    config = model.config
+    config, draft_tokens = model.config, checked_drafts(model, draft_tokens)
     max_new_tokens = _checks.integer("max_new_tokens", max_new_tokens, 0)
-    temperature, top_p = _checks.number("temperature", temperature), _checks.number("top_p", top_p)
-    if not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
-    if _checks.integer("draft_tokens", draft_tokens, 0):
-        model._require_mtp()
-        raise ValueError("draft_tokens must be 0: speculative decoding is not supported yet")
-    key = jax.random.key(np.uint32(_checks.integer("seed", seed, 0, 2**32 - 1)))
+    sampling = checked_sampling(temperature, top_p, seed)
     rows = [np.asarray(_checks.integers(f"prompt {i}", row, ("length",))) for i, row in enumerate(prompts)]
     for i, row in enumerate(rows):
         model._check_vocabulary(row, True)
-        if len(row) + max_new_tokens > config.max_position_embeddings:
-            raise ValueError(
-                f"prompt {i} has {len(row)} tokens: with max_new_tokens = {max_new_tokens} that passes "
-                f"max_position_embeddings = {config.max_position_embeddings}"
-            )
-    if not max_new_tokens:
+        check_length(f"prompt {i}", len(row), max_new_tokens, max_position_embeddings=config.max_position_embeddings)
+    if not max_new_tokens or not rows:
         return [[] for _ in rows]
 
-    settings, new = (temperature or None, top_p if top_p < 1 else None), []
-    for first in range(0, len(rows), shapes.MOST_ROWS):
-        new += _generate(model, rows[first : first + shapes.MOST_ROWS], first, max_new_tokens, key, settings)
-    return new
+    engine = engine_for(model, len(rows), max(map(len, rows)) + max_new_tokens, draft_tokens)
+    settings = Settings(max_new_tokens, *sampling, stop_tokens=frozenset(config._stop_tokens))
+    requests = [engine._queue(row, dataclasses.replace(settings, stream=i)) for i, row in enumerate(rows)]
+    engine.run()
+    for i, request in enumerate(requests):
+        if request.finish_reason == "nan":
+            raise ValueError(f"the logits of prompt {i} are NaN: check the weights")
+    return [request.tokens for request in requests]
 
 
-def _generate(
-    model: Model,
-    prompts: list[np.ndarray],
-    first: int,
-    max_new_tokens: int,
-    key: PRNGKeyArray,
-    settings: tuple[float | None, float | None],
-) -> list[list[int]]:
-    count = shapes.power_of_two(len(prompts))
-    cache = shapes.cache_for(model, count, max(map(len, prompts)) + max_new_tokens)
-    logits = jnp.zeros((count, model.config.vocab_size), jnp.float32)
-    for tokens, lengths in shapes.chunks([*prompts, *[()] * (count - len(prompts))]):
-        logits, cache = _advance(model, tokens, lengths, logits, cache)
-
-    new: list[list[int]] = [[] for _ in prompts]
-    running = np.arange(count) < len(prompts)
-    for step in range(max_new_tokens):
-        tokens = np.asarray(sample(logits, _keys(key, first + np.arange(count), step), *settings))
-        for row in np.flatnonzero(running):
-            if tokens[row] < 0:
-                raise ValueError(f"the logits of prompt {first + row} are NaN: check the weights")
-            new[row].append(int(tokens[row]))
-        running &= ~np.isin(tokens, model.config._stop_tokens)
-        if not running.any() or step == max_new_tokens - 1:
-            break
-        logits, cache = _advance(model, tokens[:, None], running.astype(np.int32), logits, cache)
-    return new
-
-
-@jax.jit
-def _keys(key: PRNGKeyArray, rows: Int[np.ndarray, " b"], step: int) -> PRNGKeyArray:
-    return jax.vmap(lambda row: jax.random.fold_in(jax.random.fold_in(key, row), step))(rows)
-
-
-@functools.partial(jax.jit, donate_argnames="cache")
-def _advance(
-    model: Model,
-    tokens: Int[np.ndarray, "b s"],
-    lengths: Int[np.ndarray, " b"],
-    logits: Float32[Array, "b v"],
-    cache: Cache,
-) -> tuple[Float32[Array, "b v"], Cache]:
-    """A row with no new token keeps its logits."""
-    new, cache = model.extend(tokens, cache, lengths, last_only=True)
-    return jnp.where(lengths[:, None] > 0, new, logits), cache
+def engine_for(model: Model, requests: int, length: int, draft_tokens: int) -> Engine:
+    """With its sizes rounded up, so that few shapes compile."""
+    count, max_len = min(shapes.power_of_two(requests), _MOST_REQUESTS), shapes.max_len(model, length)
+    prefixes = min(count, 32) if count > 1 else 0
+    return Engine(model, max_requests=count, max_len=max_len, draft_tokens=draft_tokens, prefixes=prefixes)

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float32, Int
 from dsv4_jax import _checks
 from dsv4_jax.cache.state import Cache
 from dsv4_jax.inference import shapes
-from dsv4_jax.model.model import Model
+from dsv4_jax.model.model import Model, init_cache
 from dsv4_jax.text.tokenizer import Tokenizer
 
-_CHUNK = 1024  # The logits of so many tokens take half a gigabyte.
+_CHUNKS = 32, 256, 1024  # The logits of the longest take half a gigabyte.
 
 
 class Score(NamedTuple):
@@ -37,10 +37,12 @@ def score(model: Model, text: str, context: int | None = None) -> Score:
     nats = 0.0
     for start in range(0, len(tokens) - 1, context):
         run = tokens[start : start + context + 1]
-        cache = shapes.cache_for(model, 1, len(run) - 1)
-        inputs, targets = shapes.chunks([run[:-1]], _CHUNK), shapes.chunks([run[1:]], _CHUNK)
-        for (chunk, lengths), (target, _) in zip(inputs, targets, strict=True):
-            loss, cache = _loss(model, chunk, lengths, target, cache)
+        cache = init_cache(model, 1, shapes.max_len(model, len(run) - 1))
+        size = next((size for size in _CHUNKS if size >= len(run) - 1), _CHUNKS[-1])
+        for first in range(0, len(run) - 1, size):
+            real = run[first : first + size + 1]
+            chunk = np.pad(real, (0, size + 1 - len(real)))[None]
+            loss, cache = _loss(model, chunk[:, :-1], np.array([len(real) - 1]), chunk[:, 1:], cache)
             nats += float(loss)
     if not math.isfinite(nats):
         raise ValueError("the logits are not finite: check the weights")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32
@@ -10,7 +11,7 @@ from dsv4_jax.cache.state import LayerState
 from dsv4_jax.formats.rows import Paged, Store, take_either
 from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.compressor import Compressor
-from dsv4_jax.model.indexer import Hidden, Indexer, Latent
+from dsv4_jax.model.indexer import Hidden, Indexer, Latent, Picks
 from dsv4_jax.model.weights import Linear, Norm, Spec
 from dsv4_jax.ops.attention import Heads, attention
 from dsv4_jax.ops.common import rms
@@ -50,17 +51,19 @@ class Attention(nnx.Module):
         return self.extend(x, single(self.spec.config, len(x)), None)[0]
 
     def extend(
-        self, x: Hidden, batch: Batch, state: LayerState | None
-    ) -> tuple[Hidden, LayerState | None, Attended | None]:
+        self, x: Hidden, batch: Batch, state: LayerState | None, picks: Picks | None = None
+    ) -> tuple[Hidden, LayerState | None, Attended | None, Picks | None]:
+        """Given `picks`, the indexer does not run. The last result is the picks that were used."""
         rotation = batch.rotations[self.ratio > 0]
         qr = self.latent(x)
-        sources, state = self.sources(x, qr, batch, state)
+        sources, state = self.sources(x, qr, batch, state, picks)
         q = self.queries(qr, rotation)
         o, total = attention(q, sources, self.attn_sink[...], self.spec.backend)
         # The rows served as values too, so the output carries their rotation. Make it relative again.
         o = rotate(o, rotation.inverse()).reshape(len(x), self.spec.config.o_groups, -1)
-        attended = Attended(x, qr, q, total, sources[1]) if self.indexer is not None and state is None else None
-        return self.wo_b(self.wo_a.grouped(o)), state, attended
+        teaches = self.indexer is not None and state is None and picks is None
+        attended = Attended(x, qr, q, total, sources[1]) if teaches else None
+        return self.wo_b(self.wo_a.grouped(o)), state, attended, sources[-1].picks
 
     def latent(self, x: Hidden) -> Latent:
         return self.q_norm(self.wq_a(x))
@@ -71,7 +74,7 @@ class Attention(nnx.Module):
         return rotate(rms(q, c.rms_norm_eps).astype(q.dtype), rotation)
 
     def sources(
-        self, x: Hidden, qr: Latent, batch: Batch, state: LayerState | None
+        self, x: Hidden, qr: Latent, batch: Batch, state: LayerState | None, picks: Picks | None = None
     ) -> tuple[tuple[Keys, ...], LayerState | None]:
         """The window rows and the compressed rows that each token attends to."""
         ring, compressor_state, indexer_state = state or (None, None, None)
@@ -81,7 +84,8 @@ class Attention(nnx.Module):
         if self.compressor is not None:
             compressed, compressor_state = self.compressor.extend(x, batch, compressor_state)
             if self.indexer is not None and not batch.dense:
-                picks, indexer_state = self.indexer.extend(x, qr, batch, indexer_state)
+                if picks is None:
+                    picks, indexer_state = self.indexer.extend(x, qr, batch, indexer_state)
                 compressed = compressed.pick(picks)
             sources = (window, compressed)
         return sources, None if ring is None else LayerState(ring, compressor_state, indexer_state)
@@ -92,5 +96,8 @@ def _window(kv: Float[Array, "t d"], batch: Batch, ring: Store | None) -> tuple[
     if ring is None:
         return reach.into(kv), None
     assert source is not None and ring_slot is not None
-    after = ring.put(ring_slot, kv)
-    return reach.into(Paged(after, source, 1) if batch.window.in_ring else take_either(kv, ring, source)), after
+    if batch.window.in_ring:
+        ring = ring.put(ring_slot, kv)
+        return reach.into(Paged(ring, source, 1)), ring
+    rows, read = jax.lax.optimization_barrier((take_either(kv, ring, source), ring))  # Else XLA copies the ring.
+    return reach.into(rows), read.put(ring_slot, kv)

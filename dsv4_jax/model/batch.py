@@ -71,13 +71,26 @@ class Batch:
     """Whether attention takes all compressed rows and asks no indexer, as early in training."""
 
 
+class Spans(NamedTuple):
+    """What a run adds to each of its requests: `new` tokens after the `past` that the cache holds."""
+
+    past: Int[Array, " b"]
+    new: Int[Array, " b"]
+    slot: Int[Array, " b"] | None = None
+    """Which rings are the request's. None is its place in the batch."""
+    shared: Int[Array, " b"] | None = None
+    """Its pages for so many tokens are others' too, and are not written."""
+    rope_offset: tuple[Int[Array, " b"], Int[Array, " b"]] | None = None
+    """From the second number's position on, the first is added to rotary positions."""
+
+
 class _Tokens(NamedTuple):
     real: Bool[Array, " t"]
     position: Int[Array, " t"]
     """In the token's sequence."""
     offset: Int[Array, " t"]
     """The tokens of that sequence that come before it in this run."""
-    request: Int[Array, " t"]
+    slot: Int[Array, " t"]
 
 
 def begins(segment_ids: Int[Array, "b s"]) -> Bool[Array, "b s"]:
@@ -98,7 +111,8 @@ def packed(config: Config, segment_ids: Int[Array, "b s"]) -> Batch:
         ends, count = _ends(tokens, ratio), _finished(tokens, ratio)
         start = (jnp.cumsum(ends) - ends)[index - position]
         last = _last_tokens(ends, len(segment_ids) * max(length // ratio, 1))
-        groups[ratio] = _groups(config, tokens, ratio, last, Reach(start, count, max(length // ratio, 1)))
+        reach = Reach(start, count, max(length // ratio, 1))
+        groups[ratio] = _groups(config, tokens, position - (ratio - 1), ratio, last, reach)
     seen = _in_window(config, tokens)
     window = Window(Reach(index + 1 - seen, seen, min(config.sliding_window, length)))
     return Batch(tokens.real, _rotations(config, position), window, groups)
@@ -109,38 +123,74 @@ def single(config: Config, length: int) -> Batch:
 
 
 @functools.partial(jax.jit, static_argnames=("config", "length"))
-def continued(
-    config: Config, past: Int[Array, " b"], new: Int[Array, " b"], length: int, table: Int[Array, "b pages"]
+def in_rows(config: Config, spans: Spans, length: int, table: Int[Array, "b pages"]) -> Batch:
+    """Each request has `length` places of the run, and a row of the table."""
+    pages, each = table.shape[1], jnp.arange(len(table), dtype=jnp.int32)
+    return _continued(
+        config, spans, jnp.repeat(each, length), each * length, table.ravel(), each * pages, pages, length
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("config", "tokens", "most_pages"))
+def ragged(config: Config, spans: Spans, tokens: int, table: Int[Array, " pages"], most_pages: int) -> Batch:
+    """One request's tokens follow another's, and in the table so do the pages that each has filled by their end."""
+    pages = -(-(spans.past + spans.new) // PAGE)
+    first, first_page = jnp.cumsum(spans.new) - spans.new, jnp.cumsum(pages) - pages
+    return _continued(config, spans, _owners(first, tokens), first, table, first_page, most_pages, None)
+
+
+def _owners(first: Int[Array, " b"], places: int) -> Int[Array, " places"]:
+    return jnp.searchsorted(first, jnp.arange(places), side="right", method="compare_all") - 1
+
+
+def _continued(
+    config: Config,
+    spans: Spans,
+    request: Int[Array, " t"],
+    first: Int[Array, " b"],
+    table: Int[Array, " pages"],
+    first_page: Int[Array, " b"],
+    most_pages: int,
+    length: int | None,
 ) -> Batch:
-    """Rows of `length` tokens, of which the first `new` continue a request that has `past` in the cache."""
-    requests, pages = table.shape
-    request, offset = jnp.divmod(jnp.arange(requests * length, dtype=jnp.int32), length)
-    tokens = _Tokens(offset < new[request], past[request] + offset, offset, request)
+    (past, new), each, index = spans[:2], jnp.arange(len(first)), jnp.arange(len(request), dtype=jnp.int32)
+    slot, offset = each if spans.slot is None else spans.slot, index - first[request]
+    tokens = _Tokens(offset < new[request], past[request] + offset, offset, slot[request])
+
+    def rotary(position: Int[Array, " t"]) -> Int[Array, " t"]:
+        if spans.rope_offset is None:
+            return position
+        by, start = (x[request] for x in spans.rope_offset)
+        return jnp.maximum(position + jnp.where(position >= start, by, 0), 0)
 
     def ring_slot(span: int) -> Int[Array, " t"]:
         size = span + SPARE
         stays = tokens.real & (offset >= new[request] - size)
-        return jnp.where(stays, request * size + tokens.position % size, -1)
+        return jnp.where(stays, tokens.slot * size + tokens.position % size, -1)
 
-    groups = {}
+    groups, writes = {}, True if spans.shared is None else tokens.position >= spans.shared[request]
     for ratio in _ratios(config):
-        capacity = pages * PAGE // ratio
-        reach = Reach(request * capacity, _finished(tokens, ratio), capacity)
-        last = _last_tokens(_ends(tokens, ratio), requests * -(-length // ratio))
-        groups[ratio] = _groups(config, tokens, ratio, last, reach)._replace(
-            page_slot=slots(table.ravel(), PAGE // ratio, gather(reach.start + reach.count - 1, last, -1)),
+        page = PAGE // ratio
+        reach = Reach(first_page[request] * page, _finished(tokens, ratio), most_pages * page)
+        most = len(request) // ratio + len(first) if length is None else len(first) * -(-length // ratio)
+        last = _last_tokens(_ends(tokens, ratio) & writes, most)
+        groups[ratio] = _groups(config, tokens, rotary(tokens.position - (ratio - 1)), ratio, last, reach)._replace(
+            page_slot=slots(table, page, gather(reach.start + reach.count - 1, last, -1)),
             ring_slot=ring_slot(group_span(ratio)),
         )
 
-    span, seen = config.sliding_window, _in_window(config, tokens)
-    if length <= SPARE:
-        position, size = past[:, None] + jnp.arange(1 - span, length), span + SPARE
-        source = jnp.arange(requests)[:, None] * size + position % size
-    else:
-        source = _look_back(tokens, jnp.arange(1, requests + 1) * length - 1, span - 1 + length, span)
-    reach = Reach(request * source.shape[1] + span + offset - seen, seen, span)
-    window = Window(reach, source.ravel(), ring_slot(span), in_ring=length <= SPARE)
-    return Batch(tokens.real, _rotations(config, tokens.position), window, groups, table.ravel())
+    # The window's table has, for each request, the rows that it carries in and then its places of the run.
+    span, seen, in_ring = config.sliding_window, _in_window(config, tokens), length is not None and length <= SPARE
+    places, size = len(request) + len(first) * (span - 1), span + SPARE
+    owner = _owners(first + each * (span - 1), places) if length is None else jnp.repeat(each, span - 1 + length)
+    in_run = jnp.arange(places) - (owner + 1) * (span - 1)
+    position = past[owner] + in_run - first[owner]
+    source = slot[owner] * size + position % size
+    if not in_ring:
+        source = jnp.where(position < 0, -1, jnp.where(in_run >= first[owner], in_run, len(request) + source))
+    reach = Reach(index + request * (span - 1) + span - seen, seen, span)
+    window = Window(reach, source, ring_slot(span), in_ring)
+    return Batch(tokens.real, _rotations(config, rotary(tokens.position)), window, groups, table)
 
 
 def _ratios(config: Config) -> list[int]:
@@ -167,15 +217,13 @@ def _last_tokens(ends: Bool[Array, " t"], groups: int) -> Int[Array, " groups"]:
     return jnp.nonzero(ends, size=groups, fill_value=-1)[0].astype(jnp.int32)
 
 
-def _look_back(tokens: _Tokens, last: Int[Array, " n"], count: int, span: int) -> Int[Array, "n count"]:
-    """The `count` tokens up to each of `last`, as rows of the run followed by rings that hold `span`."""
-    back, size = jnp.arange(count - 1, -1, -1, dtype=jnp.int32), span + SPARE
-    position, offset, request = (gather(x, last, -1)[:, None] for x in tokens[1:])
-    in_ring = len(tokens.real) + request * size + (position - back) % size
-    return jnp.where(back > position, -1, jnp.where(back <= offset, last[:, None] - back, in_ring))
-
-
-def _groups(config: Config, tokens: _Tokens, ratio: int, last: Int[Array, " groups"], reach: Reach) -> Groups:
-    span, first_position = group_span(ratio), gather(tokens.position, last) - (ratio - 1)
-    rotation = Rotation.at(first_position, frequencies(config, compressed=True))
-    return Groups(reach, _look_back(tokens, last, span, span), rotation)
+def _groups(
+    config: Config, tokens: _Tokens, rotary: Int[Array, " t"], ratio: int, last: Int[Array, " groups"], reach: Reach
+) -> Groups:
+    """`rotary` is the position that a group has if it ends at that token."""
+    span = group_span(ratio)
+    back, size = jnp.arange(span - 1, -1, -1, dtype=jnp.int32), span + SPARE
+    position, offset, slot = (gather(x, last, -1)[:, None] for x in tokens[1:])
+    in_ring = len(tokens.real) + slot * size + (position - back) % size
+    members = jnp.where(back > position, -1, jnp.where(back <= offset, last[:, None] - back, in_ring))
+    return Groups(reach, members, Rotation.at(gather(rotary, last), frequencies(config, compressed=True)))

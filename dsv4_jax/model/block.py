@@ -1,8 +1,10 @@
 """One layer, and the MTP layer that is built on it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -10,22 +12,26 @@ from dsv4_jax.cache.state import LayerState
 from dsv4_jax.model.attention import Attended, Attention
 from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.hyper import HyperConnection, HyperHead
+from dsv4_jax.model.indexer import Picks
 from dsv4_jax.model.moe import MoE
 from dsv4_jax.model.weights import Linear, Norm, Spec
 from dsv4_jax.ops.hyper import Residual, Streams
 
 
 class Notes(NamedTuple):
-    """What a layer's auxiliary losses are made from."""
+    """What a layer's auxiliary losses are made from, and what it leaves to later layers."""
 
     attended: Attended | None
     routed: Float[Array, "t hidden"]
     """The router's input."""
+    picks: list[Picks | None] | None
+    """Of the latest indexer that ran, for each part of the run."""
 
 
 class Block(nnx.Module):
     def __init__(self, spec: Spec, index: int, rngs: nnx.Rngs) -> None:
         self.spec, c = spec, spec.config
+        self.reuses_picks = index in c._reusing_layers
         self.hc_attn = HyperConnection(spec, rngs)
         self.attn_norm = Norm(spec, c.hidden_size)
         self.attn = Attention(spec, c.compress_ratios[index], rngs)
@@ -35,15 +41,28 @@ class Block(nnx.Module):
 
     def __call__(self, streams: Streams, tokens: Int[Array, " t"]) -> Streams:
         """One sequence."""
-        return self.extend(Residual(streams), tokens, single(self.spec.config, len(tokens)), None)[0].settled()
+        return self.extend(Residual(streams), tokens, [single(self.spec.config, len(tokens))], None)[0].settled()
 
     def extend(
-        self, residual: Residual, tokens: Int[Array, " t"], batch: Batch, state: LayerState | None
+        self,
+        residual: Residual,
+        tokens: Int[Array, " t"],
+        parts: Sequence[Batch],
+        state: LayerState | None,
+        picks: list[Picks | None] | None = None,
     ) -> tuple[Residual, LayerState | None, Notes]:
+        """The run is one part after another. Each attends with the kernels for its shape, and all share the rest."""
         streams, x, mix = _step(self.hc_attn, residual, self.attn_norm)
-        y, state, attended = _attend(self.attn, x, batch, state)
-        streams, x, mix = _step(self.hc_ffn, Residual(streams, (y, mix)), self.ffn_norm)
-        return Residual(streams, (_feed_forward(self.ffn, x, tokens, batch.real), mix)), state, Notes(attended, x)
+        ys, used, attended = [], [], None
+        for i, part in enumerate(parts):
+            if i:  # The earlier part has read the cache before this one writes it, which saves a copy.
+                ys, state = jax.lax.optimization_barrier((ys, state))
+            given = picks[i] if picks and self.reuses_picks else None
+            y, state, attended, own = _attend(self.attn, x[sum(map(len, ys)) :][: len(part.real)], part, state, given)
+            ys, used = [*ys, y], [*used, own]
+        streams, x, mix = _step(self.hc_ffn, Residual(streams, (jnp.concatenate(ys), mix)), self.ffn_norm)
+        y = _feed_forward(self.ffn, x, tokens, jnp.concatenate([part.real for part in parts]))
+        return Residual(streams, (y, mix)), state, Notes(attended, x, used if self.attn.ratio == 4 else picks)
 
 
 # Jitted apart, so that a model of any depth traces each kind once, and outside jit compiles each once.

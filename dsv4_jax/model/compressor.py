@@ -47,5 +47,6 @@ class Compressor(nnx.Module):
             return groups.reach.into(compress(inputs, None, style, self.spec.backend)), None
         assert groups.ring_slot is not None and groups.page_slot is not None and batch.table is not None
         pages = compress(inputs, Cached(*state, groups.page_slot), style, self.spec.backend)
-        ring = state.ring.put(groups.ring_slot, jnp.concatenate([values, gates], axis=1))
+        pages, ring = jax.lax.optimization_barrier((pages, state.ring))  # Read before it is written, and so not copied.
+        ring = ring.put(groups.ring_slot, jnp.concatenate([values, gates], axis=1))
         return groups.reach.into(Paged(pages, batch.table, PAGE // self.ratio)), CompressorState(ring, pages)

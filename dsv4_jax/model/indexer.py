@@ -13,6 +13,7 @@ from dsv4_jax.ops.compressor import index_row
 
 Hidden = Float[Array, "t hidden"]
 Latent = Float[Array, "t rank"]
+Picks = Int[Array, "t k"]
 
 
 class Indexer(nnx.Module):
@@ -22,7 +23,7 @@ class Indexer(nnx.Module):
         self.weights_proj = Dense(spec, c.index_n_heads, c.hidden_size, rngs)
         self.compressor = Compressor(spec, 4, rngs, for_indexer=True)
 
-    def __call__(self, x: Hidden, qr: Latent) -> Int[Array, "t k"]:
+    def __call__(self, x: Hidden, qr: Latent) -> Picks:
         """The groups that each token of one sequence picks, ascending, and then -1."""
         return self.extend(x, qr, single(self.spec.config, len(x)), None)[0]
 
@@ -39,7 +40,7 @@ class Indexer(nnx.Module):
 
     def extend(
         self, x: Hidden, qr: Latent, batch: Batch, state: CompressorState | None
-    ) -> tuple[Int[Array, "t k"], CompressorState | None]:
+    ) -> tuple[Picks, CompressorState | None]:
         keys, state = self.compressor.extend(x, batch, state)
         q, weights, keys = jax.lax.stop_gradient((*self.queries(x, qr, batch), keys))
         k = min(self.spec.config.index_topk, keys.width)

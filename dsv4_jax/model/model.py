@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +18,7 @@ from dsv4_jax.cache.state import Cache, LayerState
 from dsv4_jax.config import Config
 from dsv4_jax.formats import numerics as modes
 from dsv4_jax.model import batch as batches
-from dsv4_jax.model.batch import Batch
+from dsv4_jax.model.batch import Batch, Spans
 from dsv4_jax.model.block import MTP, Block
 from dsv4_jax.model.hyper import HyperHead
 from dsv4_jax.model.weights import Dense, Norm, Spec
@@ -38,6 +40,7 @@ class Model(nnx.Module):
         backend: "auto" takes a kernel wherever one fits, "pallas" raises where none does, and "xla" takes none.
         mesh: must be None. A model lives on one device.
         frozen_experts: keeps the routed experts packed, and so untrained, in any numerics.
+        index_format: of the indexer's keys and queries, "mxfp4", "fp8" or "fnuz". The default is that of `numerics`.
     """
 
     def __init__(
@@ -49,10 +52,12 @@ class Model(nnx.Module):
         backend: str = "auto",
         mesh: jax.sharding.Mesh | None = None,
         frozen_experts: bool = False,
+        index_format: str | None = None,
     ) -> None:
-        spec = make_spec(config, numerics, backend, mesh, frozen_experts)
+        spec = make_spec(config, numerics, backend, mesh, frozen_experts, index_format)
         if not _checks.tracing():  # Tracing allocates nothing.
             check_fits(abstract(spec))
+            log_approximations(config)
         self.spec, c = spec, spec.config
         self.embed = Dense(spec, c.vocab_size, c.hidden_size, rngs, std=1)
         self.layers = nnx.List([Block(spec, index, rngs) for index in range(c.num_hidden_layers)])
@@ -73,7 +78,7 @@ class Model(nnx.Module):
         """
         tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
         flat, failed = flatten(tokens, segment_ids != 0, self.config.vocab_size)
-        streams, _ = self._streams(flat, batches.packed(self.config, segment_ids))
+        streams, _ = self._streams(flat, [batches.packed(self.config, segment_ids)])
         return _logits(self.hc_head, self.norm, self.head, streams, failed)
 
     def mtp_logits(self, tokens: Any, segment_ids: Any = None) -> Float32[Array, "b s-1 vocab"]:
@@ -82,8 +87,8 @@ class Model(nnx.Module):
         tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
         batch, mtp = batches.packed(self.config, segment_ids), self.mtp[0]
         flat, failed = flatten(tokens, segment_ids != 0, self.config.vocab_size)
-        streams, _ = self._streams(flat, batch)
-        residual, *_ = mtp.extend(*self._mtp_inputs(streams, flat, segment_ids), batch, None)
+        streams, _ = self._streams(flat, [batch])
+        residual, *_ = mtp.extend(*self._mtp_inputs(streams, flat, segment_ids), [batch], None)
         return _logits(mtp.hc_head, mtp.norm, self.head, residual.settled(), failed)[:, :-1]
 
     def extend(
@@ -115,8 +120,8 @@ class Model(nnx.Module):
         flat, failed = flatten(tokens, real, self.config.vocab_size)
         after = cache._grown(lengths, width, failed)
         lengths = after.lengths - cache.lengths
-        batch = batches.continued(self.config, cache.lengths, lengths, width, cache._table)
-        streams, layers = self._streams(flat, batch, cache._layers)
+        batch = batches.in_rows(self.config, Spans(cache.lengths, lengths), width, cache._table)
+        streams, layers = self._streams(flat, [batch], cache._layers)
         if last_only:
             streams = streams[np.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
         logits = _logits(self.hc_head, self.norm, self.head, streams, after._failed)
@@ -150,11 +155,14 @@ class Model(nnx.Module):
                 raise ValueError(f"token {token} is outside the vocabulary of {self.config.vocab_size}")
 
     def _streams(
-        self, tokens: Int[Array, " t"], batch: Batch, states: tuple[LayerState, ...] | None = None
+        self, tokens: Int[Array, " t"], parts: Sequence[Batch], states: tuple[LayerState, ...] | None = None
     ) -> tuple[Streams, tuple[Any, ...]]:
-        residual, new_states = self._start(tokens), []
+        residual, new_states, picks = self._start(tokens), [], None
         for index, layer in enumerate(self.layers):
-            residual, layer_state, _ = layer.extend(residual, tokens, batch, states[index] if states else None)
+            residual, layer_state, notes = layer.extend(
+                residual, tokens, parts, states[index] if states else None, picks
+            )
+            picks = notes.picks
             new_states.append(layer_state)
         return residual.settled(), tuple(new_states)
 
@@ -176,10 +184,14 @@ def _embed(embed: Dense, tokens: Int[Array, " t"], streams: int) -> Streams:
     return jnp.repeat(lookup(embed.weight[...], tokens)[:, None], streams, axis=1)
 
 
+def logits_of(collapse: HyperHead, norm: Norm, head: Dense, streams: Streams) -> Float32[Array, "t vocab"]:
+    # For a single token on a GPU, XLA would fuse what follows into the head, and then reject its own fusion.
+    return jax.lax.optimization_barrier(head(norm(collapse(streams))))
+
+
 @jax.jit
 def _logits(collapse: HyperHead, norm: Norm, head: Dense, streams: Streams, failed: Bool[Array, " b"]) -> Logits:
-    # For a single token on a GPU, XLA would fuse the test for failure into the head, and then reject its own fusion.
-    logits = jax.lax.optimization_barrier(head(norm(collapse(streams))))
+    logits = logits_of(collapse, norm, head, streams)
     return jnp.where(failed[:, None, None], jnp.nan, logits.reshape(len(failed), -1, logits.shape[1]))
 
 
@@ -191,14 +203,26 @@ class Files:
 
 
 def make_spec(
-    config: Config, numerics: str, backend: str, mesh: jax.sharding.Mesh | None, frozen_experts: bool
+    config: Config,
+    numerics: str,
+    backend: str,
+    mesh: jax.sharding.Mesh | None,
+    frozen_experts: bool,
+    index_format: str | None,
 ) -> Spec:
     if not isinstance(config, Config):
         raise ValueError(f"config must be a Config, such as Config.preset('tiny'), got {config!r:.80}")
     _checks.one_of("backend", backend, dispatch.BACKENDS)
     if mesh is not None:
         raise ValueError("mesh must be None: running across devices is not supported yet")
-    return Spec(config, modes.named(numerics), backend, bool(frozen_experts))
+    return Spec(config, modes.named(numerics, index_format), backend, bool(frozen_experts))
+
+
+def log_approximations(config: Config) -> None:
+    if layers := config._reusing_layers:
+        logging.getLogger("dsv4_jax").warning(
+            "use_index_cache is on, so results are approximate: layers %s reuse an earlier indexer's picks", layers
+        )
 
 
 def abstract(spec: Spec) -> Model:
@@ -207,6 +231,7 @@ def abstract(spec: Spec) -> Model:
         "numerics": spec.numerics.name,
         "backend": spec.backend,
         "frozen_experts": spec.frozen_experts,
+        "index_format": {format: name for name, format in modes.INDEX_FORMATS.items()}.get(spec.numerics.index),
     }
     return jax.eval_shape(lambda: Model(spec.config, rngs=nnx.Rngs(0), **options))
 

@@ -7,9 +7,10 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsv4_jax import _checks
+from dsv4_jax.text import chat
 
 _MOST_BYTES = 1 << 30
 
@@ -20,6 +21,8 @@ class Document(NamedTuple):
     text: str
     prompt: str | None = None
     """What comes before the text, and is not predicted."""
+    pieces: tuple[chat.Piece, ...] = ()
+    """If it is a chat, then `text` is what the assistant says and `prompt` the rest, without the markers."""
 
 
 def read(paths: Sequence[Path], include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Document]:
@@ -59,25 +62,32 @@ def _records(file: Path, name: str, text: str) -> Iterator[Document]:
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
-            keys = [key for key in ("text", "completion", "prompt") if isinstance(record, dict) and key in record]
-            if keys not in (["text"], ["completion", "prompt"]):
-                raise ValueError('a record has either "text", or "prompt" and "completion"')
-            for key in keys:
-                if not isinstance(record[key], str):
-                    raise ValueError(f'"{key}" must be a string')
-                record[key].encode()  # Names a lone surrogate.
+            yield _document(f"{name}:{number}", json.loads(line))
         except json.JSONDecodeError as error:
             raise ValueError(f"{file}:{number} is not valid JSON: {error.msg} at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file}:{number}: {error}") from None
-        yield Document(f"{name}:{number}", *(record[key] for key in keys))
+
+
+def _document(name: str, record: Any) -> Document:
+    keys = [key for key in ("text", "completion", "prompt") if isinstance(record, dict) and key in record]
+    if isinstance(record, dict) and "messages" in record and keys in ([], ["prompt"]):  # Some sets repeat the prompt.
+        pieces = tuple(chat.pieces(record["messages"], False, ends_with="assistant"))
+        said = ("".join(p.text for p in pieces if not p.marker and p.spoken == spoken) for spoken in (True, False))
+        return Document(name, next(said), next(said), pieces)
+    if keys not in (["text"], ["completion", "prompt"]):
+        raise ValueError('a record has either "text", or "prompt" and "completion", or "messages"')
+    for key in keys:
+        if not isinstance(record[key], str):
+            raise ValueError(f'"{key}" must be a string')
+        record[key].encode()  # Names a lone surrogate.
+    return Document(name, *(record[key] for key in keys))
 
 
 def split(documents: Sequence[Document], share: float) -> tuple[list[Document], list[Document]]:
     """For training and for validation, by a hash of their names. A lone text gives its end."""
     if len(documents) == 1 and documents[0].prompt is None and share:
-        (name, text, _), cut = documents[0], max(1, int(len(documents[0].text) * (1 - share)))
+        (name, text, *_), cut = documents[0], max(1, int(len(documents[0].text) * (1 - share)))
         return [Document(name, text[:cut])], [Document(name, text[cut:])] if text[cut:] else []
     ranked = sorted(documents, key=lambda document: zlib.crc32(os.fsencode(document.name)))
     held = min(math.ceil(share * len(ranked)), len(ranked) - 1)

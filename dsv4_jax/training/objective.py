@@ -74,9 +74,9 @@ def cross_entropy(
 
 @functools.partial(jax.jit, static_argnames="recall")
 def _layer(
-    layer: Block, residual: Residual, tokens: Array, batch: Batch, sequence: Array, recall: bool
-) -> tuple[Residual, Metrics]:
-    residual, _, (attended, routed) = layer.extend(residual, tokens, batch, None)
+    layer: Block, residual: Residual, tokens: Array, batch: Batch, sequence: Array, picks: Any, recall: bool
+) -> tuple[Residual, Metrics, Any]:
+    residual, _, (attended, routed, picks) = layer.extend(residual, tokens, [batch], None, picks)
     gate, own = layer.ffn.gate, layer.attn.indexer
     sums = {"expert_load": balance.load(gate, routed, tokens, batch.real)}
     if not gate.hashed:
@@ -86,7 +86,7 @@ def _layer(
         if recall:
             untrained = Indexer(own.spec, nnx.Rngs(0))
             sums["recall"], sums["recall_tokens"] = indexer.recall([own, untrained], attended, batch)
-    return residual, sums
+    return residual, sums, picks
 
 
 def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall: bool = False) -> Metrics:
@@ -96,10 +96,13 @@ def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall
     tokens, failed = flatten(rows.tokens, rows.segment_ids != 0, model.config.vocab_size)
     sequence, each = jnp.cumsum(batches.begins(rows.segment_ids)) - 1, []
     run = functools.partial(_layer, recall=recall)
+    run = jax.checkpoint(run) if remat else run
 
     def predict(layers: Any, end: Any, residual: Residual, routed_by: Array, ahead: int) -> tuple[Array, Array]:
+        picks = None
         for layer in layers:
-            residual, own = (jax.checkpoint(run) if remat else run)(layer, residual, routed_by, batch, sequence)
+            residual, own, new = run(layer, residual, routed_by, batch, sequence, picks if layer.reuses_picks else None)
+            picks = new or picks
             each.append(own)
         streams, targets = residual.settled(), jnp.roll(tokens, -ahead)
         return streams, cross_entropy(model.head, end.norm(end.hc_head(streams)), targets, rows.predicting(ahead))

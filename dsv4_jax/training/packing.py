@@ -3,6 +3,7 @@
 import bisect
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,22 +42,25 @@ def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 def _pieces(
     documents: Sequence[Document], tokenizer: Tokenizer, end: Sequence[int], length: int
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Runs of tokens that fit a row, and how many at the start of each are not predicted."""
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Runs of tokens that fit a row, and which of them are predicted."""
     for start in range(0, len(documents), 256):
         some = documents[start : start + 256]
         prompts = tokenizer._encode_all([document.prompt or "" for document in some])
         for document, prompt, text in zip(some, prompts, tokenizer._encode_all([d.text for d in some]), strict=True):
-            tokens = np.array([*tokenizer._start, *prompt, *text, *end], np.int32)
-            if document.prompt is not None and len(tokens) > length:
-                raise ValueError(f"{document.name} has {len(tokens)} tokens, and a row {length}: raise --length")
-            for first in range(0, len(tokens) - 1, length - 1):  # Each piece starts with the last token of another.
-                yield tokens[first : first + length], max(1, len(tokenizer._start) + len(prompt))
+            runs, predicted = [tokenizer._start + prompt, [*text, *end]], [False, True]
+            if document.pieces:
+                runs, predicted = tokenizer._encode_pieces(document.pieces), [p.spoken for p in document.pieces]
+            tokens, mask = np.fromiter(itertools.chain(*runs), np.int32), np.repeat(predicted, [*map(len, runs)])
+            if document.prompt is not None and len(mask) > length:
+                raise ValueError(f"{document.name} has {len(mask)} tokens, and a row {length}: raise --length")
+            for first in range(0, len(mask) - 1, length - 1):  # Each piece starts with the last token of another.
+                yield tokens[first : first + length], mask[first : first + length]
 
 
 def pack(documents: Sequence[Document], tokenizer: Tokenizer, end: Sequence[int], length: int) -> Packed:
     """Longest first, each piece goes into the fullest row that holds it."""
-    rows: list[list[tuple[np.ndarray, int]]] = []
+    rows: list[list[tuple[np.ndarray, np.ndarray]]] = []
     room: list[tuple[int, int]] = []
     for piece in sorted(_pieces(documents, tokenizer, end, length), key=lambda piece: -len(piece[0])):
         place = bisect.bisect_left(room, (len(piece[0]), 0))
@@ -69,8 +73,8 @@ def pack(documents: Sequence[Document], tokenizer: Tokenizer, end: Sequence[int]
     packed = Packed(*(np.zeros((len(rows), length), dtype) for dtype in (np.int32, np.int32, bool)))
     for row, pieces in enumerate(rows):
         start = 0
-        for number, (tokens, given) in enumerate(pieces, 1):
+        for number, (tokens, mask) in enumerate(pieces, 1):
             stop = start + len(tokens)
             packed.tokens[row, start:stop], packed.segment_ids[row, start:stop] = tokens, number
-            packed.mask[row, start + given : stop], start = True, stop
+            packed.mask[row, start + 1 : stop], start = mask[1:], stop
     return packed

@@ -8,6 +8,8 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.bench import measure
+from dsv4_jax.cli import bench
+from tests.helpers import edit_json
 
 TEXT = "Größe 1\n<｜end▁of▁sentence｜> [b]x\n"
 
@@ -63,10 +65,41 @@ def test_errors_are_one_line(run, folder, tmp_path):
         (("score", tmp_path / "empty"), "empty"),
         (("score", tmp_path / "wide"), "not UTF-8"),
         (("score", tmp_path / "absent"), "absent"),
+        (("generate", "Hi", "--think"), "need --chat"),
+        (("generate", "Hi", "--chat"), "not made for chat"),
+        (("generate", "Hi", "--index-format", "int8"), "index_format"),
         (("bench", "other"), "attention_prefill"),
     ]:
         code, out, _ = run(*arguments)
         assert (message in code, "\n" in code, out) == (True, False, ""), code
+
+
+def test_chat(run, saved, model):
+    tokenizer, messages = dsv4.Tokenizer(model), [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
+    want = dsv4.generate(model, [tokenizer.encode_chat(messages, thinking=True)], 5)[0]
+    result = json.loads(run("generate", "Hi", "-n", 5, "--chat", "--think", "--system", "S", "--json", *saved)[1])
+    assert (result["tokens"], result["reasoning"], result["answer"]) == (want, tokenizer.decode(want), "")
+
+
+def test_the_demo_is_the_default_and_its_drafts_are_accepted(run):
+    result = json.loads(run("generate", "def main(", "--draft-tokens", 1, "--stop", "\n\n", "--json")[1])
+    assert "):\n    " in result["text"]
+    assert result["acceptance_rate"] > 0.3
+
+
+@pytest.mark.parametrize("route", ["--index-topk-freq", "--config", "--model"])
+def test_bench_refuses_index_reuse_or_marks_every_result(run, copy, monkeypatch, route):
+    edit_json(copy / "config.json", use_index_cache=True, index_topk_freq=2)
+    value = {"--index-topk-freq": 2, "--config": copy / "config.json", "--model": copy}[route]
+    monkeypatch.setattr(bench, "is_hopper", lambda _: True)
+    monkeypatch.setattr(bench, "measure", lambda *_: {"us": 1, "xla_us": 2, "floor_us": 1, "error": 0})
+    monkeypatch.setattr(bench, "WORKLOADS", dict.fromkeys(bench.WORKLOADS, list))
+    names = "bench", "hyper_decode", "linear_decode"
+    assert "--allow-approximate" in run(*names, route, value)[0]
+    results = json.loads(run(*names, route, value, "--allow-approximate", "--json")[1])["results"]
+    assert [result["approximate"] for result in results.values()] == [True, True]
+    assert run(*names, route, value, "--allow-approximate")[1].count("(approximate)") == 2
+    assert "approximate" not in run(*names, "--json")[1]
 
 
 def test_a_wrong_kernel_is_not_timed():

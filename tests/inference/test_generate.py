@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.inference import shapes
+from dsv4_jax.inference.plan import Plan, Sizes
 from dsv4_jax.inference.sampling import sample
 from tests.helpers import random_tokens
 
@@ -16,11 +16,6 @@ PROMPTS = [random_tokens(n, seed=n).tolist() for n in (1, 40, 7)]
 @pytest.fixture(scope="module")
 def model(folder):
     return dsv4.load(folder("tiny"), "exact", layers=2)
-
-
-@pytest.fixture(autouse=True)
-def _short_chunks(monkeypatch):
-    monkeypatch.setattr(shapes, "_CHUNKS", (32,))
 
 
 def test_greedy_tokens_are_the_forward_passes_best(model):
@@ -58,14 +53,17 @@ def test_a_seed_repeats_and_rows_differ(model):
 )
 def test_samples_have_the_distribution(temperature, top_p, want):
     logits = jnp.tile(jnp.log(jnp.array([1.0, 4, 2, 3])), (20000, 1))
-    tokens = sample(logits, jax.random.split(jax.random.key(0), len(logits)), temperature, top_p)
+    settings = (x and jnp.full(len(logits), x) for x in (temperature, top_p))
+    tokens, logprobs = sample(logits, jax.random.split(jax.random.key(0), len(logits)), *settings)
+    np.testing.assert_allclose(logprobs, np.log([0.1, 0.4, 0.2, 0.3])[tokens], rtol=1e-5)
     shares, want = np.bincount(tokens, minlength=4) / len(tokens), np.divide(want, sum(want))
     assert (abs(shares - want) <= 4 * np.sqrt(want * (1 - want) / len(tokens))).all()
 
 
-def test_few_shapes(monkeypatch):
-    monkeypatch.undo()
-    assert len({next(shapes.chunks([range(n)]))[0].shape for n in range(1, 9000, 7)}) == 4
+def test_few_shapes():
+    sizes = Sizes(requests=256, max_len=8192, drafts=0, chunk=4096, prefixes=0)
+    plans = [Plan.empty(sizes, rows, tokens) for rows in range(1, 257, 5) for tokens in range(0, 4097, 32)]
+    assert len({tuple(x.shape for x in jax.tree.leaves(plan)) for plan in plans}) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,188 @@
+"""One step on the device: `forward`, then sampling, then `settle`.
+
+A draft is accepted if it is the very token that is sampled at its place. So the output is that of plain decoding, at
+any temperature. The drafter samples with the same noise, which makes such a match likely.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int, PRNGKeyArray
+
+from dsv4_jax.cache.state import LayerState, empty_layer
+from dsv4_jax.formats.rows import gather, scatter
+from dsv4_jax.inference.pages import pages_for
+from dsv4_jax.inference.plan import Plan, Row, Sizes
+from dsv4_jax.inference.sampling import keys_of, sample
+from dsv4_jax.model import batch as batches
+from dsv4_jax.model.batch import Batch, Spans
+from dsv4_jax.model.model import Model, logits_of
+from dsv4_jax.model.weights import Spec
+from dsv4_jax.ops.common import lookup
+from dsv4_jax.ops.hyper import Residual, Streams
+
+Layers = tuple[LayerState, ...]
+
+
+class Slots(NamedTuple):
+    """What each running request carries from step to step, besides the layers' cache."""
+
+    lengths: Int[Array, " requests"]
+    pending: Int[Array, "requests width"]
+    """Its latest token, which the cache does not hold yet, and the drafts after it."""
+    drafter: LayerState | None
+
+
+class Draws(NamedTuple):
+    keys: PRNGKeyArray
+    temperature: Float32[Array, " n"]
+    top_p: Float32[Array, " n"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def empty(spec: Spec, sizes: Sizes, pages: int) -> tuple[Layers, Slots]:
+    config, slots = spec.config, sizes.requests + sizes.prefixes
+    layer = functools.partial(empty_layer, config, spec.numerics, slots=slots, pages=pages)
+    lengths, pending = jnp.zeros(sizes.requests, jnp.int32), jnp.zeros((sizes.requests, sizes.width), jnp.int32)
+    layers = tuple(map(layer, config.compress_ratios[: config.num_hidden_layers]))
+    return layers, Slots(lengths, pending, layer(0) if sizes.drafts else None)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy_rings(sizes: Sizes, state: tuple[Layers, Slots], pairs: Int[Array, "2 n"]) -> tuple[Layers, Slots]:
+    """From one row of slots to the other. -1 is none."""
+
+    def copy(ring: Array) -> Array:
+        size = len(ring) // (sizes.requests + sizes.prefixes)
+        sources, targets = (pairs[:, :, None] * size + jnp.arange(size)).reshape(2, -1)
+        rows, ring = lax.optimization_barrier((gather(ring, sources), ring))  # Else XLA copies the ring.
+        return scatter(ring, targets, rows)
+
+    layers, slots = state
+    drafter = slots.drafter and slots.drafter.with_rings(copy)
+    return tuple(layer.with_rings(copy) for layer in layers), slots._replace(drafter=drafter)
+
+
+class _Run(NamedTuple):
+    rows: Row
+    """Of both parts, as are `past` and `new`."""
+    past: Int[Array, " n"]
+    new: Int[Array, " n"]
+    parts: list[Batch]
+    ends: Int[Array, " chunks"]
+    """Where in the run each chunk's last token is."""
+
+
+def _spans(rows: Row, past: Array, new: Array) -> Spans:
+    return Spans(past, new, rows.slot, rows.shared, (rows.rope_offset, rows.rope_offset_start))
+
+
+def _run_of(model: Model, sizes: Sizes, slots: Slots, plan: Plan) -> _Run:
+    count = len(plan.decode.rows)
+    rows = Row(*jnp.concatenate([part.rows for part in plan[:2] if part]).T)
+    decoding = jnp.arange(len(rows.slot)) < count
+    past = jnp.minimum(jnp.where(decoding, slots.lengths[rows.slot], rows.past), rows.end)
+    new = jnp.where(decoding, jnp.minimum(rows.end - past, sizes.width), rows.end - past)
+    spans = _spans(rows, past, new)
+    first, second = jax.tree.map(lambda x: x[:count], spans), jax.tree.map(lambda x: x[count:], spans)
+    parts = [batches.in_rows(model.config, first, sizes.width, plan.decode.table)]
+    if plan.prefill is not None and plan.tokens is not None:
+        tokens, table = plan.tokens.shape[1], plan.prefill.table
+        parts.append(batches.ragged(model.config, second, tokens, table, pages_for(sizes.max_len)))
+    return _Run(rows, past, new, parts, count * sizes.width + jnp.cumsum(second.new) - 1)
+
+
+def _draws(rows: Row, position: Int[Array, " n"]) -> Draws:
+    """For the tokens at these positions."""
+    settings = (lax.bitcast_convert_type(bits, jnp.float32) for bits in (rows.temperature, rows.top_p))
+    return Draws(keys_of(rows.seed, rows.stream, position - rows.prompt_length), *settings)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="layers")
+def forward(
+    structure: Any, sizes: Sizes, weights: list[Array], layers: Layers, slots: Slots, plan: Plan
+) -> tuple[Layers, Float32[Array, "places vocab"], Draws, Streams | None]:
+    """Logits at each place of the first part and at each chunk's end; and for the drafter, the run's streams."""
+    model, count = jax.tree.unflatten(structure, weights), len(plan.decode.rows)
+    run = _run_of(model, sizes, slots, plan)
+    tokens = slots.pending[run.rows.slot[:count]].ravel()
+    owner, offset = jnp.divmod(jnp.arange(len(tokens)), sizes.width)
+    places = jnp.concatenate([jnp.arange(len(tokens)), run.ends])
+    owner, offset = jnp.append(owner, jnp.arange(count, len(run.new))), jnp.append(offset, run.new[count:] - 1)
+
+    tokens = tokens if plan.tokens is None else jnp.concatenate([tokens, plan.tokens[0]])
+    streams, layers = model._streams(tokens, run.parts, layers)
+    draws = _draws(Row(*(x[owner] for x in run.rows)), run.past[owner] + offset + 1)
+    logits = logits_of(model.hc_head, model.norm, model.head, streams if plan.tokens is None else streams[places])
+    return layers, logits, draws, streams if sizes.drafts else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="slots")
+def settle(
+    structure: Any,
+    sizes: Sizes,
+    weights: list[Array],
+    slots: Slots,
+    plan: Plan,
+    sampled: Int[Array, " places"],
+    streams: Streams | None,
+) -> tuple[Slots, Int[Array, " n"]]:
+    """Accepts drafts and makes new ones. The second result is how many of its sampled tokens each row keeps."""
+    model, count = jax.tree.unflatten(structure, weights), len(plan.decode.rows)
+    run, split = _run_of(model, sizes, slots, plan), count * sizes.width
+    drafts, verdicts = slots.pending[run.rows.slot[:count], 1:], sampled[:split].reshape(count, -1)[:, :-1]
+    kept = jnp.minimum(1 + jnp.cumprod(drafts == verdicts, axis=1).sum(axis=1), run.new[:count])
+    last = jnp.maximum(jnp.arange(count) * sizes.width + kept - 1, 0)
+    lengths = run.past + jnp.concatenate([kept, run.new[count:]])
+    kept = jnp.concatenate([kept, run.rows.samples[count:]])
+    pending, drafter = jnp.concatenate([sampled[last], sampled[split:]])[:, None], slots.drafter
+
+    if streams is not None:
+        following = sampled[:split]
+        if plan.tokens is not None:
+            ends = jnp.where(kept[count:] > 0, run.ends, -1)
+            following = scatter(jnp.concatenate([following, plan.tokens[1]]), ends, sampled[split:])
+        streams, drafter = _drafter(model, streams, following, run.parts, drafter)
+        latest = streams[jnp.concatenate([last, run.ends])]
+        drafts, drafter = _draft(model, sizes, run.rows, lengths, kept > 0, latest, drafter)
+        pending = jnp.concatenate([pending, drafts], axis=1)
+
+    slot = jnp.where(kept > 0, run.rows.slot, -1)
+    return Slots(scatter(slots.lengths, slot, lengths), scatter(slots.pending, slot, pending), drafter), kept
+
+
+def _drafter(model: Model, streams: Streams, following: Array, parts: list[Batch], state: Any) -> tuple[Streams, Any]:
+    mtp = model.mtp[0]
+    start = Residual(mtp.project(streams, lookup(model.embed.weight[...], following)))
+    residual, state, _ = mtp.extend(start, following, parts, state)
+    return residual.settled(), state
+
+
+def _draft(
+    model: Model, sizes: Sizes, rows: Row, lengths: Array, active: Array, streams: Streams, state: Any
+) -> tuple[Int[Array, "n drafts"], Any]:
+    """From the drafter's streams at each row's last position, and then from its own.
+
+    The rows that those leave in its window lie past the length, and the next step overwrites them.
+    """
+    mtp, no_pages = model.mtp[0], jnp.zeros((len(lengths), 1), jnp.int32)
+
+    def guess(streams: Streams, position: Array) -> Array:
+        keys, temperature, _ = _draws(rows, position)
+        return sample(logits_of(mtp.hc_head, mtp.norm, model.head, streams), keys, temperature, None)[0]
+
+    def further(carry: Any, ahead: Array) -> tuple[Any, Array]:
+        streams, token, state = carry
+        batch = batches.in_rows(model.config, _spans(rows, lengths + ahead, active.astype(jnp.int32)), 1, no_pages)
+        streams, state = _drafter(model, streams, token, [batch], state)
+        token = guess(streams, lengths + ahead + 2)
+        return (streams, token, state), token
+
+    first = guess(streams, lengths + 1)
+    if sizes.drafts == 1:
+        return first[:, None], state
+    (_, _, state), later = lax.scan(further, (streams, first, state), jnp.arange(sizes.drafts - 1))
+    return jnp.concatenate([first[None], later]).T, state

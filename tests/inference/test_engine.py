@@ -1,0 +1,266 @@
+"""Whatever else the engine does meanwhile, a request gets what it would get alone."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv4_jax as dsv4
+from dsv4_jax.inference import step
+from dsv4_jax.model import batch as batches
+from dsv4_jax.model.model import logits_of
+from dsv4_jax.ops.rope import Rotation, frequencies
+from tests.helpers import random_tokens
+from tests.training import small
+
+CONFIG = dataclasses.replace(
+    small.CONFIG, num_hidden_layers=2, compress_ratios=(4, 128, 0), sliding_window=20, index_n_heads=16
+)
+LENGTH = 448
+SIZES = {"max_requests": 16, "max_len": LENGTH, "cache_tokens": 48 * 128, "chunk_tokens": 192, "prefixes": 3}
+
+
+@functools.cache
+def model_of(numerics="exact", seed=0):
+    return _draw(numerics)(seed)
+
+
+@functools.cache
+def _draw(numerics):
+    return jax.jit(lambda seed: dsv4.Model(CONFIG, rngs=nnx.Rngs(jax.random.key(seed)), numerics=numerics))
+
+
+def engine_of(numerics="exact"):
+    """Unwritten rows hold NaN, so that reading one shows."""
+    engine = dsv4.Engine(model_of(numerics), draft_tokens=3, **SIZES)
+
+    def poison(x):
+        return jnp.full_like(x, jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else np.uint8(255).astype(x.dtype))
+
+    engine._layers, drafter = jax.tree.map(poison, (engine._layers, engine._slots.drafter))
+    engine._slots = engine._slots._replace(drafter=drafter)
+    return engine
+
+
+def alone(prompt, **settings):
+    engine = dsv4.Engine(model_of(), max_requests=1, max_len=LENGTH, prefixes=0, chunk_tokens=255)
+    request = engine.submit(prompt, **settings)
+    engine.run()
+    return request
+
+
+@jax.jit
+def _whole(model, tokens, rotary):
+    """The log-probabilities and the drafter's logits of one pass, with angles made here from rotary positions."""
+
+    def at(positions, compressed):
+        return Rotation.at(positions, frequencies(CONFIG, compressed))
+
+    batch = batches.single(CONFIG, LENGTH)
+    groups = {r: own._replace(rotation=at(rotary[::r][: LENGTH // r], True)) for r, own in batch.groups.items()}
+    batch = dataclasses.replace(batch, rotations={kind: at(rotary, kind) for kind in (False, True)}, groups=groups)
+    streams, mtp = model._streams(tokens, [batch])[0], model.mtp[0]
+    ahead = mtp.extend(*model._mtp_inputs(streams, tokens, np.ones((1, LENGTH), int)), [batch], None)[0].settled()
+    logits = logits_of(model.hc_head, model.norm, model.head, streams)
+    return jax.nn.log_softmax(logits), logits_of(mtp.hc_head, mtp.norm, model.head, ahead)
+
+
+def whole(request, model, rope_offset=0, rope_offset_start=0, **_):
+    tokens, positions = np.resize([*request.prompt, *request.tokens], LENGTH), np.arange(LENGTH)
+    rotary = np.maximum(positions + rope_offset * (positions >= rope_offset_start), 0)
+    return (np.asarray(x)[len(request.prompt) - 1 :] for x in _whole(model, tokens, rotary))
+
+
+def distance(request, model, **settings):
+    """Of each log-probability from that of one pass over the same tokens."""
+    logprobs, _ = whole(request, model, **settings)
+    return abs(logprobs[np.arange(len(request.tokens)), request.tokens] - request.logprobs)
+
+
+def random_traffic(engine, seed, count):
+    """Prompts that share stems and end close to the ends of pages, which come, and some go, at random."""
+    rng, stems, requests = np.random.default_rng(seed), random_tokens(3, 300, seed=seed), {}
+    pages, withheld = engine._scheduler.pages, []
+    while len(requests) < count or engine.busy or withheld:
+        if rng.random() < 0.1:  # For a while the pages run out.
+            withheld = pages.release(withheld) if withheld else pages.take(pages.count - pages.in_use())
+        for _ in range(min(rng.choice([0, 0, 1, 6]) if requests else 16, count - len(requests))):
+            stem = stems[rng.integers(3), : rng.choice([0, 3, 110, 120, 128, 250, 256, 258])]
+            prompt = np.append(stem, rng.integers(2, 256, max(rng.choice([0, 1, 5]), int(not len(stem)))))
+            settings = {
+                "max_new_tokens": int(rng.integers(1, 60)),
+                "temperature": rng.choice([0, 1, 4, 4]),
+                "top_p": rng.choice([1, 1, 0.8]),
+                "seed": int(rng.integers(2**32)),
+                "stop_tokens": rng.integers(0, 384, 3).tolist(),
+                "rope_offset": rng.choice([0, 0, 0, -736, -40, 9]),
+                "rope_offset_start": rng.choice([50, 130]),
+            }
+            requests[engine.submit(prompt, **settings)] = settings
+        if requests and rng.random() < 0.1:
+            engine.cancel(list(requests)[rng.integers(len(requests))])
+        engine.step()
+    stats = engine.stats
+    assert stats.free_pages + stats.prefix_pages == stats.pages
+    engine.clear_prefixes()
+    assert engine.stats.free_pages == stats.pages == len(set(engine._scheduler.pages.free))
+    assert stats.evictions and stats.reused_tokens and 0 < stats.accepted < stats.drafted
+    assert {request.finish_reason for request in requests} == {"stop", "length", "cancelled"}
+    return requests
+
+
+def test_each_request_equals_its_solo_run():
+    for request, settings in random_traffic(engine_of(), 0, 60).items():
+        solo = alone(request.prompt, **settings)
+        assert request.tokens == solo.tokens[: len(request.tokens) if request.finish_reason == "cancelled" else None]
+        assert request.finish_reason in (solo.finish_reason, "cancelled")
+        assert distance(request, model_of(), **settings).max(initial=0) < 1e-4
+
+
+def test_on_the_packed_cache_log_probabilities_are_those_of_one_pass():
+    requests, model = random_traffic(engine_of(numerics="release"), 0, 40), model_of("release")
+    distances = [distance(request, model, **settings) for request, settings in requests.items()]
+    # Logits are about 1. Sums in another order move a few values by an FP8 step of 2^-4, or change an expert.
+    assert np.concatenate(distances).mean() < 2**-6
+    assert max(np.median(own) for own in distances if len(own) > 2) < 2**-4
+
+
+def first_drafts(engine, prompt, **settings):
+    """A request with its first token, and the drafts that follow it."""
+    request = engine.submit(prompt, 20, **settings)
+    while request not in engine._scheduler.running or engine._scheduler.running[request].prefilling:
+        engine.step()
+    drafts = np.asarray(engine._slots.pending)[engine._scheduler.running[request].row.slot, 1:].tolist()
+    engine.run()
+    return request, drafts
+
+
+@pytest.mark.parametrize("length", [256, 258])
+@pytest.mark.parametrize("offset", [0, -736, -100])
+def test_a_hit_equals_a_cold_run_in_the_drafter_too(length, offset):
+    engine, stem, settings = engine_of(), random_tokens(256), {"rope_offset": offset, "rope_offset_start": 249}
+    for other in np.append(stem, [7, 8, 9]), random_tokens(200, seed=1):
+        first_drafts(engine, other, **settings)
+    prompt = np.append(stem, [3, 4])[:length]
+    (hit, drafts), (cold, want) = (first_drafts(own, prompt, **settings) for own in (engine, engine_of()))
+    assert engine.stats.reused_tokens == 255
+    assert (hit.tokens, drafts) == (cold.tokens, want)
+    assert drafts[0] == list(whole(hit, model_of(), **settings))[1][0].argmax()
+    assert distance(hit, model_of(), **settings).max() < 1e-4
+    assert not offset or distance(hit, model_of()).max() > 1e-2
+
+
+def test_later_drafts_come_from_the_drafters_own_streams():
+    model, prompt = model_of(), random_tokens(13)
+    request, drafts = first_drafts(engine_of(), prompt)
+    mtp, batch, tokens = model.mtp[0], batches.single(CONFIG, 16), np.resize([*prompt, request.tokens[0], *drafts], 17)
+    streams = model._streams(tokens[:16], [batch])[0]
+    for place, draft in enumerate(drafts, 12):
+        own = mtp(mtp.project(streams, model.embed.weight[...][tokens[1:]]), tokens[1:])
+        assert logits_of(mtp.hc_head, mtp.norm, model.head, own)[place].argmax() == draft
+        streams = streams.at[place + 1].set(own[place])
+
+
+def test_samples_with_drafts_have_the_models_distribution():
+    """Under it, the share of the probability that lies below a sample, in any fixed order, is uniform."""
+    engine, rng, places = engine_of(), np.random.default_rng(0), []
+    requests = [engine.submit([5, 6], 60, 1.5, stop_tokens=()) for _ in range(48)]
+    engine.run()
+    for request in requests:
+        p = np.asarray(jax.nn.softmax(next(whole(request, model_of()))[:60] / 1.5))
+        own = p[np.arange(60), request.tokens][:, None]
+        places += list((p * (p < own)).sum(axis=1) + own[:, 0] * rng.random(60))
+    assert engine.stats.accepted > 500
+    assert abs(np.sort(places) - np.linspace(0, 1, len(places))).max() < 1.63 / len(places) ** 0.5  # Kolmogorov's 1%.
+
+
+def test_shared_prompts_are_prefilled_once_and_keyed_on_their_offset():
+    engine, system = engine_of(), random_tokens(130)
+    for question in (random_tokens(140, seed=1), random_tokens(140, seed=2)):
+        for _ in range(3):
+            engine.submit(np.append(system, question), 2)
+    engine.run()
+    assert engine.stats.prefilled_tokens == 270 + (270 - 127) + 4 * (270 - 255)
+    for start, reused in (128, 127), (127, 0):
+        before, _ = engine.stats.reused_tokens, engine.submit(system, 1, rope_offset=-9, rope_offset_start=start)
+        engine.run()
+        assert engine.stats.reused_tokens - before == reused
+
+
+def test_a_long_prompt_does_not_hold_up_a_running_request():
+    engine = engine_of()
+    running = engine.submit([5], 60, stop_tokens=())
+    engine.step()
+    long = engine.submit(random_tokens(400), 1)
+    while not long.finish_reason:
+        assert running in engine.step()
+    assert len(running.tokens) >= 3
+
+
+def test_stop_strings_and_streaming():
+    settings = {"max_new_tokens": 60, "temperature": 4, "seed": 0, "stop_tokens": ()}
+    text, engine = alone("é", **settings).text, engine_of()
+    place = next(i for i in range(8, len(text)) if text[i : i + 2].isascii() and text.find(text[i : i + 2]) == i)
+    request = engine.submit("é", stop=["never", text[place : place + 2]], **settings)
+    pieces = list(engine.stream(request))
+    assert len(pieces) > 1
+    assert ("".join(pieces), request.text, request.finish_reason) == (text[:place], text[:place], "stop")
+
+
+@contextlib.contextmanager
+def nothing_compiles(caplog):
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        yield
+    assert "XLA compilation" not in caplog.text
+
+
+def test_new_weights_compile_nothing_and_reach_running_requests(caplog):
+    engine, new, prompt = engine_of(), model_of(seed=1), random_tokens(200)
+    for function in step.forward, step.settle, step.sample:
+        function.clear_cache()
+    engine.warm_up()
+    with nothing_compiles(caplog):
+        running = engine.submit(prompt, 30, 1, top_p=0.5, stop_tokens=())
+        while len(running.tokens) < 5:
+            engine.step()
+        old = len(running.tokens)
+        engine.set_weights(new)
+        later = engine.submit(prompt, 9)
+        engine.run()
+    assert distance(running, model_of())[:old].max() < 1e-4
+    assert max(*distance(running, new)[old:], *distance(later, new)) < 1e-4
+    with pytest.raises(ValueError, match="the engine's config, numerics"):
+        engine.set_weights(model_of("release"))
+
+
+def test_a_request_that_meets_nan_ends_alone():
+    engine, broken = engine_of(), jax.tree.map(lambda x: x, model_of())
+    broken.embed.weight.set_value(broken.embed.weight[...].at[300].set(jnp.nan))
+    engine.set_weights(broken)
+    bad, good = engine.submit([5, 300, 6], 4), engine.submit([5, 6], 4)
+    engine.run()
+    assert (bad.finish_reason, bad.tokens, good.tokens) == ("nan", [], alone([5, 6], max_new_tokens=4).tokens)
+
+
+def test_what_can_never_run_is_refused_at_once():
+    engine = dsv4.Engine(model_of(), max_requests=2, max_len=300, cache_tokens=256)
+    for call, message in [
+        (lambda: engine.submit([1] * 290, 11), "290 tokens: with max_new_tokens = 11 that passes max_len = 300"),
+        (lambda: engine.submit([1] * 250, 10), "cache_tokens = 256"),
+        (lambda: engine.submit([1], rope_offset=2**20), "rope_offset"),
+        (lambda: engine.submit([]), "the prompt"),
+        (lambda: engine.submit([384]), "token 384"),
+        (lambda: engine.submit([1], stop=[""]), "stop must"),
+        (lambda: engine.cancel(engine_of().submit([1])), "of this engine"),
+        (lambda: dsv4.Engine(model_of(), draft_tokens=5), "draft_tokens"),
+        (lambda: dsv4.Engine(model_of(), cache_tokens=2**31 - 128), r"needs [\d.]+ GB"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert not engine.busy
