@@ -9,6 +9,7 @@ from dsv4_jax.inference.generate import generate
 from dsv4_jax.inference.request import Request
 from dsv4_jax.model.model import Model, explain, init_cache
 from dsv4_jax.ops.attention import deterministic
+from dsv4_jax.sharding.mesh import make_mesh
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.training.lora import add_lora, load_lora, merge_lora, save_lora
 from dsv4_jax.training.objective import evaluate, loss
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "load_lora",
     "loss",
+    "make_mesh",
     "merge_lora",
     "named_tensors",
     "save",

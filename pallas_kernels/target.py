@@ -3,12 +3,30 @@
 from typing import Any
 
 import jax
+from jax.experimental import topologies
 
 SMS = 132
 """Multiprocessors of an H100 SXM or an H200. Persistent kernels start one block for each."""
 
 interpreter = jax.make_user_context(False)
 """While true, kernels trace the plain twins of their PTX, which the CPU interpreter can run."""
+
+assumed = jax.make_user_context(False)
+"""While true, code is traced as it would be on a Hopper GPU, whatever this machine has."""
+
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  device_memory_size: 85000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
+}
+"""
 
 
 def interpreting() -> bool:
@@ -17,6 +35,13 @@ def interpreting() -> bool:
 
 def is_hopper(device: Any) -> bool:
     return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
+
+
+def absent_h100s(count: int) -> list[Any]:
+    """Devices to compile for, in hosts of up to 8."""
+    jax.devices()  # Finds the plugin.
+    topology = f"1x{-(-count // 8)}x{min(count, 8)}"
+    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=topology).devices[:count]
 
 
 def multiprocessors() -> int:

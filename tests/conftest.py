@@ -5,6 +5,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 # Each warpgroup of an interpreted kernel can block one of XLA's threads, which otherwise number as the cores do.
 os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if os.environ.get("JAX_PLATFORMS") == "cpu":  # Compiling takes the time there.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 

@@ -1,6 +1,7 @@
 """Loads a folder in DeepSeek's release format."""
 
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from jaxtyping import Array
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
@@ -21,6 +23,7 @@ from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config import Config
 from dsv4_jax.formats.blocks import Packed, dequantize
 from dsv4_jax.model.model import Files, Model, abstract, check_fits, log_approximations, make_spec
+from dsv4_jax.sharding.mesh import spec_of
 
 _SMALL_FILES = (
     "tokenizer.json",
@@ -147,17 +150,31 @@ class MissingShard(FileNotFoundError, ValueError):
 
 
 def _fill(model: Model, entries: dict[Path, list[Entry]]) -> None:
-    """One variable is in host memory at a time."""
+    """One variable is in host memory at a time, and only what this process's devices hold of it."""
+    mesh = model.spec.mesh
     columns = "Loading", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=sum(entry.size for stack in entries.values() for entry in stack))
 
+        def share(path: Path, index: tuple[slice, ...]) -> np.ndarray:
+            stacked = names.is_stack(path)
+            stack = shards.read(entries[path][index[0] if stacked else slice(None)], index[stacked])
+            _check_values(model, path, stack, stacked and (index[0].start or 0))
+            return stack if stacked else stack[0]
+
+        def sharding_of(path: Path, shape: tuple[int, ...]) -> NamedSharding | None:
+            return mesh and NamedSharding(mesh, spec_of(".".join(map(str, path)), shape, mesh.shape))
+
         def read(path: Path) -> Array:
-            stack = shards.read(entries[path])
-            _check_values(model, path, stack)
-            progress.advance(task, stack.nbytes)
-            return jax.device_put(stack if names.is_stack(path) else stack[0]).block_until_ready()
+            shape = (len(entries[path]),) * names.is_stack(path) + entries[path][0].shape
+            if sharding := sharding_of(path, shape):
+                own = functools.cache(functools.partial(share, path))  # Devices with the same share read it once.
+                value = jax.make_array_from_callback(shape, sharding, own)
+            else:
+                value = jax.device_put(share(path, (slice(None),) * 2))
+            progress.advance(task, sum(entry.size for entry in entries[path]))
+            return value.block_until_ready()
 
         for path, variable in names.variables(model):
             value, dtype, linear = read(path), variable.get_value().dtype, names.linear_of(model, path)
@@ -165,10 +182,10 @@ def _fill(model: Model, entries: dict[Path, list[Entry]]) -> None:
                 value = value.astype(dtype)
             elif not linear.spec.numerics.packed:
                 value = dequantize(Packed(value, read((*path[:-1], "scale")), linear.format), dtype)
-            variable.set_value(value)
+            variable.set_value(jax.device_put(value, sharding_of(path, value.shape)) if mesh else value)
 
 
-def _check_values(model: Model, path: Path, stack: np.ndarray) -> None:
+def _check_values(model: Model, path: Path, stack: np.ndarray, first: int) -> None:
     """What a header cannot show, and would otherwise give plausible nonsense."""
     if path[-1] == "tid2eid":
         wrong, rule = (
@@ -180,4 +197,4 @@ def _check_values(model: Model, path: Path, stack: np.ndarray) -> None:
     else:
         return
     if wrong.any():
-        raise ValueError(f"the tensor {names.name_of(path).format(np.argwhere(wrong)[0, 0])} {rule}")
+        raise ValueError(f"the tensor {names.name_of(path).format(first + np.argwhere(wrong)[0, 0])} {rule}")

@@ -15,6 +15,7 @@ from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.formats.blocks import quantize
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.weights import stored_scales
+from dsv4_jax.sharding.processes import on_host, writing
 from dsv4_jax.text.tokenizer import files_of
 
 
@@ -32,19 +33,23 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
         rank = {"embed": 0, "layers": 1, "mtp": 3}.get(path[0], 2)
         groups.setdefault((rank, path[1] if rank % 2 else 0), []).append(path)
 
-    with _staged(Path(folder).expanduser().resolve()) as staging:
+    with contextlib.ExitStack() as stack:
+        with writing(model.spec.mesh) as here:
+            staging = stack.enter_context(_staged(Path(folder).expanduser().resolve())) if here else None
         layout, values = names.layout(model.config), dict(names.variables(model))
         weight_map, total = {}, 0
         for number, (_, paths) in enumerate(sorted(groups.items()), 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
             arrays = dict(pair for path in paths for pair in _stored(model, path, values[path].get_value()))
-            written, size = _write_shard(staging / file, arrays, layout)
+            written, size = _write_shard(staging and staging / file, arrays, layout)
             weight_map |= dict.fromkeys(written, file)
             total += size
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         texts = {shards.INDEX: json.dumps(index, indent=2) + "\n", "config.json": model.config._to_json()}
-        for name, content in (files_of(model) | {name: text.encode() for name, text in texts.items()}).items():
-            (staging / name).write_bytes(content)
+        with writing(model.spec.mesh), stack.pop_all():
+            for name, content in (files_of(model) | {name: text.encode() for name, text in texts.items()}).items():
+                if staging:
+                    (staging / name).write_bytes(content)
 
 
 def _stored(model: Model, path: names.Path, value: Array) -> list[tuple[names.Path, Array]]:
@@ -58,7 +63,7 @@ def _stored(model: Model, path: names.Path, value: Array) -> list[tuple[names.Pa
 
 
 def _write_shard(
-    file: Path, arrays: dict[names.Path, Array], layout: dict[names.Path, names.Stored]
+    file: Path | None, arrays: dict[names.Path, Array], layout: dict[names.Path, names.Stored]
 ) -> tuple[list[str], int]:
     # Scales keep the type that they were loaded in.
     dtypes = {path: array.dtype if path[-1] == "scale" else layout[path].dtype for path, array in arrays.items()}
@@ -68,9 +73,9 @@ def _write_shard(
         if stored is None or arrays[path].shape != (len(stored.names),) * names.is_stack(path) + stored.shape:
             raise ValueError(f"{names.name_of(path).format('*')} does not have the shape that the config gives")
     tensors = {name: (layout[path].shape, dtypes[path]) for path in paths for name in layout[path].names}
-    # A device array keeps its host copy alive, so each is fetched through a temporary one.
-    data = (np.asarray(arrays[path].copy()).astype(dtypes[path], copy=False) for path in paths)
-    return list(tensors), shards.write(file, tensors, data)
+    data = (on_host(arrays[path]).astype(dtypes[path], copy=False) for path in paths)
+    # A process that does not write still sends its share.
+    return list(tensors), shards.write(file, tensors, data) if file else sum(x.nbytes for x in data)
 
 
 @contextlib.contextmanager

@@ -63,12 +63,13 @@ def read_with_metadata(file: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     return entries, metadata
 
 
-def read(entries: list[Entry]) -> np.ndarray:
-    """Tensors of one shape and type, stacked."""
-    stack = np.empty((len(entries), *entries[0].shape), DTYPES[entries[0].dtype])
+def read(entries: list[Entry], rows: slice = slice(None)) -> np.ndarray:
+    """A run of the rows of tensors of one shape and type, stacked."""
+    (count, *rest), own = entries[0].shape, range(entries[0].shape[0])[rows]
+    stack = np.empty((len(entries), len(own), *rest), DTYPES[entries[0].dtype])
     for entry, target in zip(entries, stack.reshape(len(entries), -1).view(np.uint8), strict=True):
         with entry.file.open("rb") as stream:
-            stream.seek(entry.offset)
+            stream.seek(entry.offset + own.start * (entry.size // count))
             if stream.readinto(target.data) != len(target):
                 raise ValueError(f"{entry.file} was cut short while it was read")
     return stack

@@ -1,13 +1,17 @@
 """The flags that several commands share, and the model that they name."""
 
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import typer
 from flax import nnx
 
 import dsv4_jax as dsv4
+from dsv4_jax.sharding.mesh import AXES
 
 _MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
 Checkpoint = Annotated[
@@ -26,6 +30,46 @@ IndexTopkFreq = Annotated[
     int | None, typer.Option(help="Approximate: run one in so many indexers, and reuse its picks.", min=1, **_MODEL)
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_DEVICES: dict[str, Any] = {"rich_help_panel": "Devices"}
+Mesh = Annotated[
+    str | None, typer.Option(help="As in expert=4,tensor=2. The axes are data, expert, context and tensor.", **_DEVICES)
+]
+Coordinator = Annotated[
+    str | None,
+    typer.Option(help="For several processes: HOST:PORT of the first, or auto under Slurm or MPI.", **_DEVICES),
+]
+Processes = Annotated[int | None, typer.Option(help="How many there are.", min=1, **_DEVICES)]
+ProcessId = Annotated[int | None, typer.Option(help="Which this one is, from 0.", min=0, **_DEVICES)]
+
+
+def axes_of(mesh: str | None) -> dict[str, int]:
+    found = [
+        re.fullmatch(r"(\w+)=([1-9]\d*)", part)
+        for part in re.sub(r"\s*=\s*", "=", mesh or "").replace(",", " ").split()
+    ]
+    sizes = {match[1]: int(match[2]) for match in found if match and match[1] in AXES}
+    if len(sizes) < len(found):
+        raise ValueError(f"--mesh takes sizes for any of {', '.join(AXES)}, as in expert=4,tensor=2; got {mesh!r}")
+    return dict.fromkeys(AXES, 1) | sizes
+
+
+def mesh_of(
+    mesh: str | None, coordinator: str | None, processes: int | None, process_id: int | None
+) -> jax.sharding.Mesh | None:
+    """Joins the other processes, and so must come before any other use of JAX. Only the first prints results."""
+    sizes = axes_of(mesh)
+    if coordinator is None and (processes, process_id) != (None, None):
+        raise ValueError("--processes and --process-id need --coordinator")
+    if coordinator is not None:
+        if mesh is None:
+            raise ValueError("--coordinator needs a --mesh of all processes' devices")
+        if coordinator != "auto" and (processes is None or process_id is None or process_id >= processes):
+            raise ValueError("--coordinator HOST:PORT needs --processes, and a --process-id below that")
+        jax.distributed.initialize(None if coordinator == "auto" else coordinator, processes, process_id)
+        if jax.process_index():
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    return None if mesh is None else dsv4.make_mesh(**sizes)
 
 
 def model_of(

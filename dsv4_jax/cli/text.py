@@ -38,6 +38,10 @@ def generate(
     lora: options.Lora = None,
     index_format: options.IndexFormat = None,
     index_topk_freq: options.IndexTopkFreq = None,
+    mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
 ) -> None:
     """Continue a prompt, and print the new text. The default model is the demo, which writes Python."""
     if prompt is not None and prompt_file is None:
@@ -50,7 +54,8 @@ def generate(
     if (system is not None or think) and not chat:
         raise ValueError("--system and --think need --chat")
     how = {"numerics": numerics, "backend": backend, "index_format": index_format}
-    model = options.model_of(checkpoint, preset, layers, lora, index_topk_freq, **how)
+    devices = options.mesh_of(mesh, coordinator, processes, process_id)
+    model = options.model_of(checkpoint, preset, layers, lora, index_topk_freq, mesh=devices, **how)
     tokenizer = dsv4.Tokenizer(model)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     tokens = tokenizer.encode_chat(messages, thinking=think) if chat else tokenizer.encode(prompt)

@@ -10,14 +10,14 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax import _checks
-from dsv4_jax.cli.options import Backend, Checkpoint, Layers
+from dsv4_jax.cli.options import Backend, Checkpoint, Coordinator, Layers, Mesh, Processes, ProcessId, mesh_of
 from dsv4_jax.model.model import Files
 from dsv4_jax.text import tokenizer as tokenizers
 from dsv4_jax.text.chat import MARKERS
 from dsv4_jax.training import documents, packing
 from dsv4_jax.training.documents import Document
+from dsv4_jax.training.recipe import MODES
 
-_NUMERICS = {"bfloat16": "bfloat16", "qat": "qat", "lora": "release"}
 _DEFAULT = dsv4.Recipe()
 
 
@@ -55,12 +55,16 @@ def train(
     validate_every: Annotated[int, _option("Run", "Steps.", min=1)] = 100,
     save_every: Annotated[int, _option("Run", "Steps.", min=1)] = 100,
     deterministic: Annotated[bool, _option("Run", "The same bits in every run on a GPU too. Slower.")] = False,
+    mesh: Mesh = None,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
 ) -> None:
     """Train from scratch, fine-tune, or fit LoRA adapters; and export the result."""
     from dsv4_jax.training.folder import RunFolder  # Orbax takes a second to import.
     from dsv4_jax.training.loop import Loop, describe
 
-    _checks.one_of("--mode", mode, _NUMERICS)
+    _checks.one_of("--mode", mode, MODES)
     if sum(source is not None for source in (checkpoint, config, preset)) > 1:
         raise ValueError("give only one of --model, --config and --preset")
     if batch % accumulation:
@@ -71,7 +75,8 @@ def train(
     )  # fmt: skip
     kept, held = documents.split(documents.read(data, include or (), exclude or ()), validation)
 
-    options: dict[str, Any] = {"numerics": _NUMERICS[mode], "backend": backend, "frozen_experts": frozen_experts}
+    options: dict[str, Any] = {"numerics": MODES[mode], "backend": backend, "frozen_experts": frozen_experts}
+    options["mesh"] = mesh_of(mesh, coordinator, processes, process_id)
     if checkpoint is None:
         sizes = dsv4.Config.read(config) if config else dsv4.Config.preset(preset or "tiny")
         model = _from_scratch(sizes.first_layers(layers or sizes.num_hidden_layers), kept, seed, options)
@@ -85,23 +90,15 @@ def train(
     rows = [packing.pack(part, tokenizer, model.config._stop_tokens[:1], length) for part in (kept, held)]
     if not rows[0].mask.any():
         raise ValueError("the data leaves no token to predict")
-    loop = Loop(
-        rows[0],
-        rows[1],
-        sum(len(d.text.encode()) for d in held),
-        batch,
-        seed,
-        validate_every,
-        save_every,
-        deterministic,
-    )
+    held_bytes = sum(len(document.text.encode()) for document in held)
+    loop = Loop(rows[0], rows[1], held_bytes, batch, seed, validate_every, save_every, deterministic)
     print(f"{rows[0].mask.sum():,} tokens to train on, and {rows[1].mask.sum():,} held out.", file=sys.stderr)
 
     base = checkpoint and (str(Path(checkpoint).resolve()) if Path(checkpoint).is_dir() else checkpoint)
     settings = {"model": base, "config": model.config._to_json(), "mode": mode, "frozen_experts": frozen_experts}
     settings |= {"rank": rank, "batch": batch, "length": length, "seed": seed, "data": rows[0].digest()}
     settings |= {name: value for name, value in dataclasses.asdict(recipe).items() if name != "remat"}
-    with RunFolder(out.expanduser(), settings) as folder:
+    with RunFolder(out.expanduser(), settings, model.spec.mesh) as folder:
         model = loop.run(folder.resume(dsv4.TrainState.create(model, recipe)), folder).model
         for name, result in _export(model, folder.path, mode, merge, backend):
             if scores := loop.validate(result, accumulation):
@@ -124,7 +121,8 @@ def _export(model: dsv4.Model, out: Path, mode: str, merge: bool, backend: str) 
     if mode != "lora":
         dsv4.save(model, out / "model")
         print(f"Wrote {out / 'model'}")
-        return [("trained", model)] * (mode != "qat") + [("exported", dsv4.load(out / "model", backend=backend))]
+        exported = dsv4.load(out / "model", backend=backend, mesh=model.spec.mesh)
+        return [("trained", model)] * (mode != "qat") + [("exported", exported)]
     dsv4.save_lora(model, out / "adapters.safetensors")
     print(f"Wrote {out / 'adapters.safetensors'}. Merging rounds to FP8 again, which can lose part of the update.")
     merged = dsv4.merge_lora(model)

@@ -20,7 +20,11 @@ from dsv4_jax.inference.request import Request, Settings, check_length, checked_
 from dsv4_jax.inference.sampling import sample
 from dsv4_jax.inference.scheduler import Scheduler, Step
 from dsv4_jax.model.model import Model
+from dsv4_jax.sharding.mesh import everywhere
+from dsv4_jax.sharding.processes import least
 from dsv4_jax.text.tokenizer import Tokenizer
+
+CHUNK_TOKENS, PREFIXES = 4096, 32
 
 
 class Stats(NamedTuple):
@@ -58,8 +62,8 @@ class Engine:
         max_len: int | None = None,
         cache_tokens: int | None = None,
         draft_tokens: int = 0,
-        chunk_tokens: int = 4096,
-        prefixes: int = 32,
+        chunk_tokens: int = CHUNK_TOKENS,
+        prefixes: int = PREFIXES,
     ) -> None:
         self._structure, self._weights = _flattened(model)
         self._model = jax.tree.map(lambda _: None, model)  # Without its weights, which may be swapped.
@@ -172,13 +176,14 @@ class Engine:
         sizes, static = self._sizes, (self._structure, self._sizes, self._weights)
         plans = [Plan.empty(sizes, rows, 0) for rows in sizes.decode_rows]
         plans += [Plan.empty(sizes, 0, tokens) for tokens in sizes.prefill_tokens]
+        like = functools.partial(jax.ShapeDtypeStruct, sharding=self._model.spec.mesh and self._slots.lengths.sharding)
         with concurrent.futures.ThreadPoolExecutor() as pool:
             jobs = []
-            for plan in map(jax.device_put, reversed(plans)):
+            for plan in map(self._sent, reversed(plans)):
                 forward = device.forward.lower(*static, self._layers, self._slots, plan)
                 jobs.append(pool.submit(forward.compile))
-                _, logits, draws, streams = jax.tree.map(_shape_of, forward.out_info)
-                sampled = jax.ShapeDtypeStruct(logits.shape[:1], np.int32)
+                _, logits, draws, streams = jax.tree.map(lambda x: like(x.shape, x.dtype), forward.out_info)
+                sampled = like(logits.shape[:1], np.int32)
                 jobs.append(pool.submit(device.settle.lower(*static, self._slots, plan, sampled, streams).compile))
                 for own in _SAMPLERS:
                     jobs.append(pool.submit(sample.lower(logits, *_settings(draws, *own)).compile))
@@ -210,7 +215,7 @@ class Engine:
             raise ValueError(f"expected a request of this engine, got {request!r:.80}")
 
     def _launch(self, step: Step) -> Any:
-        static, plan = (self._structure, self._sizes, self._weights), jax.device_put(step.plan)
+        static, plan = (self._structure, self._sizes, self._weights), self._sent(step.plan)
         settings = [job.request._settings for job in step.decoding + step.prefilling]
         self._copy(step.restores)
         self._layers, logits, draws, streams = device.forward(*static, self._layers, self._slots, plan)
@@ -219,6 +224,10 @@ class Engine:
         self._slots, kept = device.settle(*static, self._slots, plan, tokens, streams)
         self._copy(step.saves)
         return jax.copy_to_host_async((tokens, logprobs, kept))
+
+    def _sent(self, plan: Plan) -> Plan:
+        mesh = self._model.spec.mesh
+        return everywhere(plan, mesh) if mesh else jax.device_put(plan)
 
     def _copy(self, pairs: list[tuple[int, int]]) -> None:
         if pairs:
@@ -254,10 +263,6 @@ def _settings(draws: device.Draws, random: bool, nucleus: bool) -> tuple[Any, ..
     return draws.keys, draws.temperature if random else None, draws.top_p if nucleus else None
 
 
-def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
 def checked_drafts(model: Model, draft_tokens: int) -> int:
     if draft_tokens := _checks.integer("draft_tokens", draft_tokens, 0, 4):
         model._require_mtp()
@@ -291,7 +296,8 @@ def _pages(model: Model, sizes: Sizes, cache_tokens: int | None) -> int:
         raise ValueError(f"max_requests × max_len must be below 2^31, got {sizes.requests} × {sizes.max_len}")
     rings, each = 2 * size(1) - size(2), size(2) - size(1)
     if cache_tokens is None:  # In powers of two, so that the shapes do not follow the free memory.
-        fitting = int(max(_checks.free_memory() // 2 - rings, 1) // max(each, 1))
+        fitting = min(max(_checks.free_memory() // 2 - rings, 1) // max(each, 1), 2**30)
+        fitting = least(fitting, model.spec.mesh)
         pages = min(sizes.requests * one, max(one, 1 << fitting.bit_length() >> 1))
     else:
         pages = pages_for(_checks.integer("cache_tokens", cache_tokens, 1, 2**31 - PAGE))

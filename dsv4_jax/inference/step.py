@@ -21,8 +21,8 @@ from dsv4_jax.model import batch as batches
 from dsv4_jax.model.batch import Batch, Spans
 from dsv4_jax.model.model import Model, logits_of
 from dsv4_jax.model.weights import Spec
-from dsv4_jax.ops.common import lookup
-from dsv4_jax.ops.hyper import Residual, Streams
+from dsv4_jax.ops.hyper import Streams
+from dsv4_jax.sharding.mesh import everywhere
 
 Layers = tuple[LayerState, ...]
 
@@ -48,7 +48,7 @@ def empty(spec: Spec, sizes: Sizes, pages: int) -> tuple[Layers, Slots]:
     layer = functools.partial(empty_layer, config, spec.numerics, slots=slots, pages=pages)
     lengths, pending = jnp.zeros(sizes.requests, jnp.int32), jnp.zeros((sizes.requests, sizes.width), jnp.int32)
     layers = tuple(map(layer, config.compress_ratios[: config.num_hidden_layers]))
-    return layers, Slots(lengths, pending, layer(0) if sizes.drafts else None)
+    return everywhere((layers, Slots(lengths, pending, layer(0) if sizes.drafts else None)), spec.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -117,7 +117,7 @@ def forward(
     streams, layers = model._streams(tokens, run.parts, layers)
     draws = _draws(Row(*(x[owner] for x in run.rows)), run.past[owner] + offset + 1)
     logits = logits_of(model.hc_head, model.norm, model.head, streams if plan.tokens is None else streams[places])
-    return layers, logits, draws, streams if sizes.drafts else None
+    return everywhere((layers, logits, draws, streams if sizes.drafts else None), model.spec.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="slots")
@@ -145,20 +145,14 @@ def settle(
         if plan.tokens is not None:
             ends = jnp.where(kept[count:] > 0, run.ends, -1)
             following = scatter(jnp.concatenate([following, plan.tokens[1]]), ends, sampled[split:])
-        streams, drafter = _drafter(model, streams, following, run.parts, drafter)
+        streams, drafter = model._mtp_streams(streams, following, run.parts, drafter)
         latest = streams[jnp.concatenate([last, run.ends])]
         drafts, drafter = _draft(model, sizes, run.rows, lengths, kept > 0, latest, drafter)
         pending = jnp.concatenate([pending, drafts], axis=1)
 
     slot = jnp.where(kept > 0, run.rows.slot, -1)
-    return Slots(scatter(slots.lengths, slot, lengths), scatter(slots.pending, slot, pending), drafter), kept
-
-
-def _drafter(model: Model, streams: Streams, following: Array, parts: list[Batch], state: Any) -> tuple[Streams, Any]:
-    mtp = model.mtp[0]
-    start = Residual(mtp.project(streams, lookup(model.embed.weight[...], following)))
-    residual, state, _ = mtp.extend(start, following, parts, state)
-    return residual.settled(), state
+    slots = Slots(scatter(slots.lengths, slot, lengths), scatter(slots.pending, slot, pending), drafter)
+    return everywhere((slots, kept), model.spec.mesh)
 
 
 def _draft(
@@ -177,7 +171,7 @@ def _draft(
     def further(carry: Any, ahead: Array) -> tuple[Any, Array]:
         streams, token, state = carry
         batch = batches.in_rows(model.config, _spans(rows, lengths + ahead, active.astype(jnp.int32)), 1, no_pages)
-        streams, state = _drafter(model, streams, token, [batch], state)
+        streams, state = model._mtp_streams(streams, token, [batch], state)
         token = guess(streams, lengths + ahead + 2)
         return (streams, token, state), token
 

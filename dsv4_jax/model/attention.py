@@ -18,6 +18,8 @@ from dsv4_jax.ops.common import rms
 from dsv4_jax.ops.compressor import attention_row
 from dsv4_jax.ops.keys import Keys
 from dsv4_jax.ops.rope import Rotation, rotate
+from dsv4_jax.sharding import local
+from dsv4_jax.sharding.mesh import TENSOR
 
 
 class Attended(NamedTuple):
@@ -60,17 +62,18 @@ class Attention(nnx.Module):
         q = self.queries(qr, rotation)
         o, total = attention(q, sources, self.attn_sink[...], self.spec.backend)
         # The rows served as values too, so the output carries their rotation. Make it relative again.
-        o = rotate(o, rotation.inverse()).reshape(len(x), self.spec.config.o_groups, -1)
+        o = rotate(o, rotation.inverse()).reshape(len(x), -1, self.wo_a.weight.shape[1])
         teaches = self.indexer is not None and state is None and picks is None
         attended = Attended(x, qr, q, total, sources[1]) if teaches else None
-        return self.wo_b(self.wo_a.grouped(o)), state, attended, sources[-1].picks
+        y = self.wo_b(local.gather(self.wo_a.grouped(o), TENSOR, axis=1))
+        return local.gather(y, TENSOR, axis=1), state, attended, sources[-1].picks
 
     def latent(self, x: Hidden) -> Latent:
         return self.q_norm(self.wq_a(x))
 
     def queries(self, qr: Latent, rotation: Rotation) -> Heads:
         c = self.spec.config
-        q = self.wq_b(qr).reshape(len(qr), c.num_attention_heads, c.head_dim)
+        q = self.wq_b(qr).reshape(len(qr), -1, c.head_dim)
         return rotate(rms(q, c.rms_norm_eps).astype(q.dtype), rotation)
 
     def sources(
@@ -79,7 +82,7 @@ class Attention(nnx.Module):
         """The window rows and the compressed rows that each token attends to."""
         ring, compressor_state, indexer_state = state or (None, None, None)
         kv = attention_row(self.kv_norm(self.wkv(x)), batch.rotations[self.ratio > 0], self.spec.numerics.rows)
-        window, ring = _window(kv, batch, ring)
+        window, ring = _window(batch.reached(kv, batch.window.reach.width), batch, ring)
         sources = (window,)
         if self.compressor is not None:
             compressed, compressor_state = self.compressor.extend(x, batch, compressor_state)

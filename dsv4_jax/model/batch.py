@@ -11,13 +11,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dsv4_jax.cache.state import PAGE, SPARE, group_span
 from dsv4_jax.config import Config
 from dsv4_jax.formats.rows import Rows, gather, slots
 from dsv4_jax.ops.keys import Keys
 from dsv4_jax.ops.rope import Rotation, frequencies
+from dsv4_jax.sharding import local
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +54,8 @@ class Groups(NamedTuple):
     rotation: Rotation
     page_slot: Int[Array, " groups"] | None = None
     ring_slot: Int[Array, " t"] | None = None
+    made_at: Int[Array, " rows"] | None = None
+    """If devices share the groups: where each row of the table is, among those of one device after another."""
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +72,16 @@ class Batch:
     """With a cache: the pages of one request after another."""
     dense: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether attention takes all compressed rows and asks no indexer, as early in training."""
+    split: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    """The axes of the mesh over which the run is split, of which this is one device's share."""
+
+    def reached(self, x: Float[Array, "t d"], span: int) -> Float[Array, "rows d"]:
+        """The rows of the run that windows or groups of `span` tokens refer to, given this device's."""
+        if not self.split:
+            return x
+        if self.window.ring_slot is not None:
+            return local.gather(x, *self.split)[: len(self.window.ring_slot)]
+        return jnp.concatenate([local.preceding(x, span - 1, *self.split), x])
 
 
 class Spans(NamedTuple):

@@ -25,7 +25,7 @@ class Notes(NamedTuple):
     routed: Float[Array, "t hidden"]
     """The router's input."""
     picks: list[Picks | None] | None
-    """Of the latest indexer that ran, for each part of the run."""
+    """For each part of the run, in a layer of ratio 4."""
 
 
 class Block(nnx.Module):
@@ -51,18 +51,21 @@ class Block(nnx.Module):
         state: LayerState | None,
         picks: list[Picks | None] | None = None,
     ) -> tuple[Residual, LayerState | None, Notes]:
-        """The run is one part after another. Each attends with the kernels for its shape, and all share the rest."""
+        """The run is one part after another. Each attends with the kernels for its shape, and all share the rest.
+
+        `picks` are an earlier layer's, for one that `reuses_picks`.
+        """
         streams, x, mix = _step(self.hc_attn, residual, self.attn_norm)
         ys, used, attended = [], [], None
         for i, part in enumerate(parts):
             if i:  # The earlier part has read the cache before this one writes it, which saves a copy.
                 ys, state = jax.lax.optimization_barrier((ys, state))
-            given = picks[i] if picks and self.reuses_picks else None
+            given = picks[i] if picks else None
             y, state, attended, own = _attend(self.attn, x[sum(map(len, ys)) :][: len(part.real)], part, state, given)
             ys, used = [*ys, y], [*used, own]
         streams, x, mix = _step(self.hc_ffn, Residual(streams, (jnp.concatenate(ys), mix)), self.ffn_norm)
         y = _feed_forward(self.ffn, x, tokens, jnp.concatenate([part.real for part in parts]))
-        return Residual(streams, (y, mix)), state, Notes(attended, x, used if self.attn.ratio == 4 else picks)
+        return Residual(streams, (y, mix)), state, Notes(attended, x, used if self.attn.ratio == 4 else None)
 
 
 # Jitted apart, so that a model of any depth traces each kind once, and outside jit compiles each once.

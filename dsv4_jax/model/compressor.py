@@ -9,11 +9,12 @@ from jaxtyping import Array, Float
 
 from dsv4_jax import _checks
 from dsv4_jax.cache.state import PAGE, CompressorState, group_span
-from dsv4_jax.formats.rows import Paged
+from dsv4_jax.formats.rows import Paged, gather
 from dsv4_jax.model.batch import Batch, packed
 from dsv4_jax.model.weights import Dense, Norm, Spec, normal
 from dsv4_jax.ops.compressor import Cached, Inputs, Style, compress
 from dsv4_jax.ops.keys import Keys
+from dsv4_jax.sharding import local
 
 
 class Compressor(nnx.Module):
@@ -40,11 +41,14 @@ class Compressor(nnx.Module):
         groups, numerics = batch.groups[self.ratio], self.spec.numerics
         # XLA would merge the two products, and then copy both the weights and the results.
         values, x = jax.lax.optimization_barrier((self.wkv(x), x))
-        gates = self.wgate(x)
+        values, gates = (batch.reached(own, group_span(self.ratio)) for own in (values, self.wgate(x)))
         inputs = Inputs(values, gates, groups.members, self.ape[...], self.norm.weight[...], groups.rotation)
         style = Style(self.for_indexer, numerics.index if self.for_indexer else numerics.rows, self.norm.eps)
         if state is None:
-            return groups.reach.into(compress(inputs, None, style, self.spec.backend)), None
+            rows = compress(inputs, None, style, self.spec.backend)
+            if groups.made_at is not None:
+                rows = gather(local.gather(rows, *batch.split), groups.made_at)
+            return groups.reach.into(rows), None
         assert groups.ring_slot is not None and groups.page_slot is not None and batch.table is not None
         pages = compress(inputs, Cached(*state, groups.page_slot), style, self.spec.backend)
         pages, ring = jax.lax.optimization_barrier((pages, state.ring))  # Read before it is written, and so not copied.

@@ -18,13 +18,15 @@ from dsv4_jax.cache.state import Cache, LayerState
 from dsv4_jax.config import Config
 from dsv4_jax.formats import numerics as modes
 from dsv4_jax.model import batch as batches
+from dsv4_jax.model import spread
 from dsv4_jax.model.batch import Batch, Spans
 from dsv4_jax.model.block import MTP, Block
 from dsv4_jax.model.hyper import HyperHead
 from dsv4_jax.model.weights import Dense, Norm, Spec
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import lookup
-from dsv4_jax.ops.hyper import Residual, Streams
+from dsv4_jax.ops.hyper import Streams
+from dsv4_jax.sharding import mesh as meshes
 
 Logits = Float32[Array, "b s vocab"]
 
@@ -38,7 +40,7 @@ class Model(nnx.Module):
             with the inputs of linears rounded in blocks of 32. For training, "bfloat16" is "exact" in that type, and
             "qat" has bfloat16 parameters but computes what "release" computes from the saved checkpoint.
         backend: "auto" takes a kernel wherever one fits, "pallas" raises where none does, and "xla" takes none.
-        mesh: must be None. A model lives on one device.
+        mesh: from `make_mesh`, to spread the weights and the work over. Without one, the model lives on one device.
         frozen_experts: keeps the routed experts packed, and so untrained, in any numerics.
         index_format: of the indexer's keys and queries, "mxfp4", "fp8" or "fnuz". The default is that of `numerics`.
     """
@@ -59,12 +61,14 @@ class Model(nnx.Module):
             check_fits(abstract(spec))
             log_approximations(config)
         self.spec, c = spec, spec.config
-        self.embed = Dense(spec, c.vocab_size, c.hidden_size, rngs, std=1)
-        self.layers = nnx.List([Block(spec, index, rngs) for index in range(c.num_hidden_layers)])
-        self.hc_head = HyperHead(spec, rngs)
-        self.norm = Norm(spec, c.hidden_size)
-        self.head = Dense(spec, c.vocab_size, c.hidden_size, rngs)
-        self.mtp = nnx.List([MTP(spec, i, rngs) for i in range(c.num_hidden_layers, len(c.compress_ratios))])
+        # Each part is placed as it is drawn, so no device holds more than one layer whole.
+        self.embed = meshes.placed({"embed": Dense(spec, c.vocab_size, c.hidden_size, rngs, std=1)}, mesh)["embed"]
+        self.layers = nnx.List([meshes.placed(Block(spec, i, rngs), mesh) for i in range(c.num_hidden_layers)])
+        self.hc_head = meshes.placed(HyperHead(spec, rngs), mesh)
+        self.norm = meshes.placed(Norm(spec, c.hidden_size), mesh)
+        self.head = meshes.placed({"head": Dense(spec, c.vocab_size, c.hidden_size, rngs)}, mesh)["head"]
+        drafters = range(c.num_hidden_layers, len(c.compress_ratios))
+        self.mtp = nnx.List([meshes.placed(MTP(spec, i, rngs), mesh) for i in drafters])
         self._files: Files | None = None  # Random weights came with none.
 
     @property
@@ -76,20 +80,12 @@ class Model(nnx.Module):
 
         A run of equal `segment_ids` in a row is one sequence, and 0 is padding. Without them each row is one.
         """
-        tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
-        flat, failed = flatten(tokens, segment_ids != 0, self.config.vocab_size)
-        streams, _ = self._streams(flat, [batches.packed(self.config, segment_ids)])
-        return _logits(self.hc_head, self.norm, self.head, streams, failed)
+        return self._of_sequences(tokens, segment_ids, mtp=False)
 
     def mtp_logits(self, tokens: Any, segment_ids: Any = None) -> Float32[Array, "b s-1 vocab"]:
         """The MTP layer's logits: row t predicts token t+2, from the tokens up to t+1."""
         self._require_mtp()
-        tokens, segment_ids = self._whole_sequences(tokens, segment_ids)
-        batch, mtp = batches.packed(self.config, segment_ids), self.mtp[0]
-        flat, failed = flatten(tokens, segment_ids != 0, self.config.vocab_size)
-        streams, _ = self._streams(flat, [batch])
-        residual, *_ = mtp.extend(*self._mtp_inputs(streams, flat, segment_ids), [batch], None)
-        return _logits(mtp.hc_head, mtp.norm, self.head, residual.settled(), failed)[:, :-1]
+        return self._of_sequences(tokens, segment_ids, mtp=True)[:, :-1]
 
     def extend(
         self, tokens: Any, cache: Cache, lengths: Any = None, *, last_only: bool = False
@@ -122,18 +118,27 @@ class Model(nnx.Module):
         lengths = after.lengths - cache.lengths
         batch = batches.in_rows(self.config, Spans(cache.lengths, lengths), width, cache._table)
         streams, layers = self._streams(flat, [batch], cache._layers)
+        after = meshes.everywhere(after, self.spec.mesh)
         if last_only:
             streams = streams[np.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
         logits = _logits(self.hc_head, self.norm, self.head, streams, after._failed)
         return logits[:, 0] if last_only else logits, dataclasses.replace(after, _layers=layers)
 
-    def _start(self, tokens: Int[Array, " t"]) -> Residual:
-        return Residual(_embed(self.embed, tokens, self.config.hc_mult))
+    def _of_sequences(self, tokens: Any, segment_ids: Any, mtp: bool) -> Logits:
+        given = self._whole_sequences(tokens, segment_ids)
+        (rows, length), (tokens, ids) = given[0].shape, (spread.padded(x, self.spec.mesh) for x in given)
+        flat, failed = flatten(tokens, ids != 0, self.config.vocab_size)
+        parts, end = [spread.packed(self.spec.mesh, self.config, ids)], self.mtp[0] if mtp else self
+        streams, _ = self._streams(flat, parts)
+        if mtp:
+            streams, _ = self._mtp_streams(streams, following(flat, ids), parts)
+        return _logits(end.hc_head, end.norm, self.head, streams, failed)[:rows, :length]
 
-    def _mtp_inputs(self, streams: Streams, tokens: Int[Array, " t"], segment_ids: Any) -> tuple[Residual, Array]:
-        """A sequence's last row has no next token, and must not see the next sequence's first."""
-        ahead = jnp.roll(jnp.where(batches.begins(segment_ids).ravel(), 0, tokens), -1)
-        return Residual(self.mtp[0].project(streams, lookup(self.embed.weight[...], ahead))), ahead
+    def _start(self, tokens: Int[Array, " t"]) -> Streams:
+        return _embed(self.embed, tokens, self.config.hc_mult)
+
+    def _mtp_start(self, streams: Streams, following: Int[Array, " t"]) -> Streams:
+        return spread.projected(self.mtp[0], streams, lookup(self.embed.weight[...], following))
 
     def _require_mtp(self) -> None:
         if self.config.dspark:
@@ -157,14 +162,20 @@ class Model(nnx.Module):
     def _streams(
         self, tokens: Int[Array, " t"], parts: Sequence[Batch], states: tuple[LayerState, ...] | None = None
     ) -> tuple[Streams, tuple[Any, ...]]:
-        residual, new_states, picks = self._start(tokens), [], None
-        for index, layer in enumerate(self.layers):
-            residual, layer_state, notes = layer.extend(
-                residual, tokens, parts, states[index] if states else None, picks
-            )
-            picks = notes.picks
-            new_states.append(layer_state)
-        return residual.settled(), tuple(new_states)
+        return spread.through(list(self.layers), self._start, [tokens], parts, states)
+
+    def _mtp_streams(
+        self, streams: Streams, following: Int[Array, " t"], parts: Sequence[Batch], state: LayerState | None = None
+    ) -> tuple[Streams, Any]:
+        streams, (state,) = spread.through(
+            [self.mtp[0]], self._mtp_start, [streams, following], parts, state and [state]
+        )
+        return streams, state
+
+
+def following(tokens: Int[Array, " t"], segment_ids: Any) -> Int[Array, " t"]:
+    """A sequence's last row has no next token, and must not see the next sequence's first."""
+    return jnp.roll(jnp.where(batches.begins(segment_ids).ravel(), 0, tokens), -1)
 
 
 def _outside(tokens: Any, real: Any, vocabulary: int) -> Any:
@@ -214,8 +225,8 @@ def make_spec(
         raise ValueError(f"config must be a Config, such as Config.preset('tiny'), got {config!r:.80}")
     _checks.one_of("backend", backend, dispatch.BACKENDS)
     if mesh is not None:
-        raise ValueError("mesh must be None: running across devices is not supported yet")
-    return Spec(config, modes.named(numerics, index_format), backend, bool(frozen_experts))
+        meshes.check(mesh, config)
+    return Spec(config, modes.named(numerics, index_format), backend, bool(frozen_experts), mesh)
 
 
 def log_approximations(config: Config) -> None:
@@ -230,6 +241,7 @@ def abstract(spec: Spec) -> Model:
     options: dict[str, Any] = {
         "numerics": spec.numerics.name,
         "backend": spec.backend,
+        "mesh": spec.mesh,
         "frozen_experts": spec.frozen_experts,
         "index_format": {format: name for name, format in modes.INDEX_FORMATS.items()}.get(spec.numerics.index),
     }
@@ -238,7 +250,8 @@ def abstract(spec: Spec) -> Model:
 
 def check_fits(model: Model) -> None:
     what = f"a model of {len(model.layers)} layers in {model.spec.numerics.name} numerics"
-    _checks.fits_device(what, _checks.bytes_of(model), "take fewer layers")
+    size = meshes.bytes_each(model, meshes.sizes_of(model.spec.mesh))
+    _checks.fits_device(what, size, "take fewer layers, or a mesh of more devices")
 
 
 def init_cache(model: Model, batch: int, max_len: int) -> Cache:
@@ -254,7 +267,7 @@ def init_cache(model: Model, batch: int, max_len: int) -> Cache:
     size = _checks.bytes_of(_empty_cache.eval_shape(*sizes))
     if not _checks.tracing():
         _checks.fits_device(what, size, "lower batch or max_len")
-    return _empty_cache(*sizes)
+    return meshes.everywhere(_empty_cache(*sizes), model.spec.mesh)
 
 
 _empty_cache = jax.jit(state.empty, static_argnums=(0, 1, 2, 3))

@@ -12,6 +12,8 @@ from dsv4_jax.model.weights import Dense, Frozen, Linear, Spec
 from dsv4_jax.ops import moe
 from dsv4_jax.ops.common import einsum
 from dsv4_jax.ops.moe import Routing
+from dsv4_jax.sharding import local
+from dsv4_jax.sharding.mesh import EXPERT, TENSOR
 
 Hidden = Float[Array, "t hidden"]
 
@@ -69,7 +71,12 @@ class RoutedExperts(_SwiGLU):
     def __call__(self, x: Hidden, routing: Routing) -> Float32[Array, "t hidden"]:
         experts = moe.Experts(self.w1.matrix, self.w3.matrix, self.w2.matrix)
         limit, inputs = self.spec.config.swiglu_limit, self.spec.numerics.inputs
-        return moe.routed_experts(x, routing, experts, limit, inputs, self.spec.backend)
+        if local.count(EXPERT, TENSOR) > 1:  # Every token visits every device, so no skew overflows anything.
+            x, chosen, weights = (local.gather(own, EXPERT) for own in (x, *routing))
+            chosen -= local.rank(EXPERT, TENSOR) * (count := experts.w1.shape[0])
+            routing = Routing(jnp.where((chosen >= 0) & (chosen < count), chosen, -1), weights)
+        y = moe.routed_experts(x, routing, experts, limit, inputs, self.spec.backend)
+        return local.total(local.total_of_own(y, EXPERT), TENSOR)
 
 
 class MoE(nnx.Module):

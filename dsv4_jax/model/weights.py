@@ -28,6 +28,7 @@ class Spec:
     numerics: Numerics
     backend: str
     frozen_experts: bool = False
+    mesh: jax.sharding.Mesh | None = None
 
 
 class Frozen(nnx.Variable):

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from dsv4_jax.formats.blocks import as_stored
+from pallas_kernels import target
 
 _CHUNK_VALUES = 1 << 26
 
@@ -26,7 +27,8 @@ def einsum(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float32
 
 def _product(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
     precision = lax.Precision.HIGHEST if jnp.float32 in (a.dtype, b.dtype) else lax.Precision.DEFAULT
-    if jax.default_backend() == "cpu":  # XLA lacks some bfloat16 products there, and widening is exact.
+    # XLA lacks some bfloat16 products on a CPU, and widening is exact.
+    if jax.default_backend() == "cpu" and not target.assumed.value:
         return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision=precision).astype(dtype)
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 

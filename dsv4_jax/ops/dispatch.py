@@ -58,7 +58,7 @@ def run(
     """`kernel(*args, **static)` with `gradient` or else that of `golden`; or `golden` itself."""
     device = _checks.default_device()
     # A machine without a GPU can still compile for one, so there the refusal waits for lowering.
-    deferred = backend == "pallas" and device.platform == "cpu"
+    deferred = target.assumed.value or (backend == "pallas" and device.platform == "cpu")
     here = None if deferred or target.is_hopper(device) else _needs_hopper(device.device_kind)
     choice = choose(op, backend, obstacle, here)
     if _log.value is not None:

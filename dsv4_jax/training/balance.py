@@ -6,6 +6,8 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from dsv4_jax.model.moe import Gate, Hidden
 from dsv4_jax.ops import moe
+from dsv4_jax.sharding import local
+from dsv4_jax.sharding.mesh import CONTEXT
 
 
 def _counts(experts: Int[Array, "t k"], number: int, real: Bool[Array, " t"]) -> Int[Array, "t experts"]:
@@ -24,8 +26,20 @@ def imbalance(gate: Gate, x: Hidden, sequence: Int[Array, " t"], real: Bool[Arra
     logits, k = gate._logits(x), gate.spec.config.num_experts_per_tok
     experts = logits.shape[1]
     chosen = _counts(moe.best_experts(logits, jnp.zeros(experts), k, gate.spec.backend), experts, real)
-    counts = jax.ops.segment_sum(chosen, sequence, len(x), indices_are_sorted=True)[sequence]
+    counts = _of_own_sequence(chosen, sequence)
     return (experts * counts / jnp.maximum(counts.sum(axis=1, keepdims=True), 1) * moe.shares(logits)).sum()
+
+
+def _of_own_sequence(counts: Int[Array, "t experts"], sequence: Int[Array, " t"]) -> Int[Array, "t experts"]:
+    """Each token gets the sum over its sequence. Only a device's first and last sequence can go on on another."""
+    number = sequence - sequence[0]
+    sums = jax.ops.segment_sum(counts, number, len(counts), indices_are_sorted=True)
+    if local.count(CONTEXT) > 1:
+        ends = jnp.stack([0, number[-1]])
+        sent = sums[ends] * jnp.stack([1, number[-1] > 0])[:, None]
+        names, received = local.gather(sequence[0] + ends, CONTEXT), local.gather(sent, CONTEXT)
+        sums = sums.at[ends].set((received * (names == sequence[0] + ends[:, None])[:, :, None]).sum(axis=1))
+    return sums[number]
 
 
 def nudged(bias: Float32[Array, " experts"], load: Int[Array, " experts"], rate: float) -> Float32[Array, " experts"]:

@@ -1,5 +1,6 @@
 """The folder of a run: its settings, its log, and the Orbax checkpoints from which it resumes."""
 
+import contextlib
 import dataclasses
 import fcntl
 import json
@@ -13,6 +14,7 @@ import orbax.checkpoint as ocp
 
 from dsv4_jax import _checks
 from dsv4_jax.checkpoint.atomic import replacing
+from dsv4_jax.sharding import processes
 from dsv4_jax.training import parameters
 from dsv4_jax.training.step import TrainState, biases
 
@@ -35,29 +37,32 @@ def _moment(path: Any) -> str:
 
 
 class RunFolder:
-    """Use it in a `with`, which keeps other runs out."""
+    """Use it in a `with`, which keeps other runs out. All processes of a mesh must see the same folder."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self.path, self.log_file, record = path, path / "log.jsonl", path / "run.json"
-        settings = json.loads(json.dumps(settings))
+    def __init__(self, path: Path, settings: dict[str, Any], mesh: jax.sharding.Mesh | None = None) -> None:
+        self.path, self.log_file, self._writer = path, path / "log.jsonl", processes.is_writer(mesh)
+        with contextlib.ExitStack() as stack:
+            with processes.writing(mesh) as here:
+                if here:
+                    self._claim(json.loads(json.dumps(settings)), stack)
+            options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+            self._manager = ocp.CheckpointManager((path / "checkpoints").resolve(), options=options)
+            stack.callback(self._manager.close)
+            self._open = stack.pop_all()
+
+    def _claim(self, settings: dict[str, Any], stack: contextlib.ExitStack) -> None:
+        path, record = self.path, self.path / "run.json"
         if not record.exists() and path.exists() and any(not p.name.startswith(".") for p in path.iterdir()):
             raise ValueError(f"{path} holds other files and no run: give --out a new or empty folder")
         path.mkdir(parents=True, exist_ok=True)
-        self._lock = (path / ".lock").open("w")
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stack.enter_context((path / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"another run is using {path}") from None
-        try:
-            if record.exists():
-                self._check(_checks.json_object(record), settings)
-            with replacing(record) as new:
-                new.write_text(json.dumps({"format": _VERSION, "settings": settings}, indent=2) + "\n")
-        except BaseException:
-            self._lock.close()
-            raise
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager((path / "checkpoints").resolve(), options=options)
+        if record.exists():
+            self._check(_checks.json_object(record), settings)
+        with replacing(record) as new:
+            new.write_text(json.dumps({"format": _VERSION, "settings": settings}, indent=2) + "\n")
 
     def _check(self, record: dict[str, Any], settings: dict[str, Any]) -> None:
         """A run that never saved, such as one that did not fit, binds no one."""
@@ -73,16 +78,13 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._manager.close()
-        self._lock.close()
+        self._open.close()
 
     def resume(self, state: TrainState) -> TrainState:
         """The latest checkpoint, if there is one, in place of `state`, whose optimizer is given up for it."""
         step = self._manager.latest_step() or 0
-        lines = self.log_file.read_text().split("\n")[:-1] if self.log_file.exists() else []  # Whole ones.
-        kept = [line for line in lines if (entry := json.loads(line))["step"] <= step and entry["kind"] != "result"]
-        with replacing(self.log_file) as new:
-            new.write_text("".join(line + "\n" for line in kept))
+        if self._writer:
+            self._cut_log(step)
         if not step:
             return state
         shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, _stored(state))
@@ -96,6 +98,12 @@ class RunFolder:
             state, model=model, step=stored["step"], _masters=stored["masters"], _optimizers=optimizers
         )
 
+    def _cut_log(self, step: int) -> None:
+        lines = self.log_file.read_text().split("\n")[:-1] if self.log_file.exists() else []  # Whole ones.
+        kept = [line for line in lines if (entry := json.loads(line))["step"] <= step and entry["kind"] != "result"]
+        with replacing(self.log_file) as new:
+            new.write_text("".join(line + "\n" for line in kept))
+
     def save(self, state: TrainState) -> None:
         """Waits for the write, as the next step overwrites the arrays."""
         self._manager.save(int(state.step), args=ocp.args.StandardSave(_stored(state)))  # pyright: ignore[reportCallIssue]
@@ -104,5 +112,6 @@ class RunFolder:
     def log(self, kind: str, step: int, values: dict[str, Any]) -> None:
         """What is not finite is null."""
         values = jax.tree.map(lambda x: x if not isinstance(x, float) or math.isfinite(x) else None, values)
-        with self.log_file.open("a") as stream:
-            stream.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")
+        if self._writer:
+            with self.log_file.open("a") as stream:
+                stream.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")

@@ -21,6 +21,8 @@ from dsv4_jax.model.batch import Batch
 from dsv4_jax.model.indexer import Indexer
 from dsv4_jax.ops.common import einsum, map_chunks
 from dsv4_jax.ops.keys import Keys, row_numbers
+from dsv4_jax.sharding import local
+from dsv4_jax.sharding.mesh import TENSOR
 
 _CHUNK_VALUES = 1 << 26
 _NONE = -1e30
@@ -52,7 +54,8 @@ class _View:
     def target(self, logits: Float32[Array, "t heads n"], total: Float32[Array, "t heads"]) -> Float32[Array, "t n"]:
         """p. The peak is taken out, as a head may give the compressed rows next to nothing."""
         logs = logits - total[:, :, None]
-        mass = jnp.exp(logs - logs.max(axis=(1, 2), keepdims=True)).sum(axis=1)
+        mass = jnp.exp(logs - local.greatest(logs.max(axis=(1, 2), keepdims=True), TENSOR)).sum(axis=1)
+        mass = local.total(mass, TENSOR)
         return jnp.where(self.seen, mass / mass.sum(axis=1, keepdims=True), 0)
 
 

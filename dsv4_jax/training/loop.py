@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from dsv4_jax import _checks
 from dsv4_jax.model.model import Model
 from dsv4_jax.ops.attention import deterministic
+from dsv4_jax.sharding.mesh import everywhere
 from dsv4_jax.training.folder import RunFolder
 from dsv4_jax.training.objective import evaluate
 from dsv4_jax.training.packing import Packed
@@ -51,7 +52,7 @@ class Loop:
             for step in range(first + 1, recipe.steps + 1):
                 stage = recipe.stage(step - 1)
                 start = time.perf_counter()
-                state, metrics = steps[stage](state, *self.training.batch(step - 1, self.batch, self.seed))
+                state, metrics = steps[stage](state, *self._batch(state, step - 1))
                 metrics = _on_host(metrics)
                 metrics["seconds"] = round(time.perf_counter() - start, 4)
                 folder.log("training", step, metrics | _summary(metrics["expert_load"]) | {"stage": stage})
@@ -69,14 +70,14 @@ class Loop:
             say(f"The device's memory peaked at {memory['peak_bytes_in_use'] / 1e9:.1f} GB.")
         return state
 
+    def _batch(self, state: TrainState, step: int) -> Packed:
+        return everywhere(self.training.batch(step, self.batch, self.seed), state.model.spec.mesh)
+
     def _compile(self, state: TrainState, stages: set[str]) -> dict[str, Callable[..., Any]]:
         """All stages at once, so that one that does not fit fails before the first step."""
         options = {"xla_gpu_deterministic_ops": True} if self.deterministic else None
         step = jax.jit(train_step, static_argnames="stage", donate_argnums=0, compiler_options=options)
-        batch, mode = (
-            self.training.batch(0, self.batch, self.seed),
-            deterministic if self.deterministic else contextlib.nullcontext,
-        )
+        batch, mode = self._batch(state, 0), deterministic if self.deterministic else contextlib.nullcontext
         with concurrent.futures.ThreadPoolExecutor() as pool:
             with mode():
                 jobs = {stage: pool.submit(step.lower(state, *batch, stage=stage).compile) for stage in stages}

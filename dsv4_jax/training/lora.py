@@ -21,6 +21,8 @@ from dsv4_jax.formats import blocks
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.weights import Adaptable, Adapter, Frozen, Linear, normal, stored_scales
 from dsv4_jax.ops.common import einsum
+from dsv4_jax.sharding.mesh import placed
+from dsv4_jax.sharding.processes import on_host, writing
 from dsv4_jax.training import parameters
 
 _VERSION = "1"
@@ -58,7 +60,7 @@ def _with_adapters(model: Model, gain: float, make: Callable[[str, int, int], tu
     for name, linear in _linears(model):
         a, b = (jnp.asarray(x, model.spec.numerics.dtype) for x in make(name, *linear.weight.shape))
         linear.lora = Adapter(a, b, gain)
-    return model
+    return placed(model, model.spec.mesh)
 
 
 def add_lora(model: Model, rank: int = 16, *, rngs: nnx.Rngs, alpha: float | None = None) -> Model:
@@ -88,7 +90,7 @@ def merge_lora(model: Model) -> Model:
         linear.weight.set_value(merged.astype(linear.weight.get_value().dtype))
         linear.lora = None
     _retype(model, _Held, nnx.Param)
-    return model
+    return placed(model, model.spec.mesh)
 
 
 def save_lora(model: Model, file: str | os.PathLike[str]) -> None:
@@ -97,8 +99,11 @@ def save_lora(model: Model, file: str | os.PathLike[str]) -> None:
     assert adapter is not None
     values: dict[str, Array] = parameters.values(model)
     tensors = {name: (value.shape, value.dtype) for name, value in values.items()}
-    with replacing(Path(file).expanduser()) as new:
-        shards.write(new, tensors, map(np.asarray, values.values()), dsv4_lora=_VERSION, gain=repr(adapter.gain))
+    data = [on_host(value) for value in values.values()]
+    with writing(model.spec.mesh) as here:
+        if here:
+            with replacing(Path(file).expanduser()) as new:
+                shards.write(new, tensors, data, dsv4_lora=_VERSION, gain=repr(adapter.gain))
 
 
 def load_lora(model: Model, file: str | os.PathLike[str]) -> Model:

@@ -12,13 +12,15 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from dsv4_jax import _checks
 from dsv4_jax.model import batch as batches
-from dsv4_jax.model.batch import Batch
+from dsv4_jax.model import spread
 from dsv4_jax.model.block import Block
 from dsv4_jax.model.indexer import Indexer
-from dsv4_jax.model.model import Model, flatten
+from dsv4_jax.model.model import Model, flatten, following
 from dsv4_jax.model.weights import Dense
 from dsv4_jax.ops.common import map_chunks
-from dsv4_jax.ops.hyper import Residual
+from dsv4_jax.ops.hyper import Residual, Streams
+from dsv4_jax.sharding import local
+from dsv4_jax.sharding.mesh import TENSOR, TOKENS
 from dsv4_jax.training import balance, indexer
 from dsv4_jax.training.recipe import STAGES, Recipe
 
@@ -66,16 +68,23 @@ def cross_entropy(
 
     def of_chunk(x: Array, targets: Array) -> Float32[Array, " t"]:
         logits = head(x)
+        targets -= local.rank(TENSOR) * logits.shape[1]
         own = logits.sum(axis=1, where=targets[:, None] == np.arange(logits.shape[1]))  # A gather's VJP would not fuse.
-        return jax.nn.logsumexp(logits, axis=1) - own
+        whole = jax.nn.logsumexp(local.gather(jax.nn.logsumexp(logits, axis=1)[None], TENSOR), axis=0)
+        return whole - local.total(own, TENSOR)
 
-    return map_chunks(of_chunk, max(1, _LOGITS // head.weight.shape[0]), x, targets).sum(where=counted)
+    nats = map_chunks(of_chunk, max(1, _LOGITS // head.weight.shape[0]), x, targets)
+    return local.total(nats.sum(where=counted), *TOKENS)
 
 
 @functools.partial(jax.jit, static_argnames="recall")
-def _layer(
-    layer: Block, residual: Residual, tokens: Array, batch: Batch, sequence: Array, picks: Any, recall: bool
-) -> tuple[Residual, Metrics, Any]:
+def _layer(layer: Block, run: Any, recall: bool) -> tuple[tuple[Residual, Any], Metrics]:
+    untrained = Indexer(layer.spec, nnx.Rngs(0)) if recall and layer.attn.indexer else None
+    return local.per_device(layer.spec.mesh, _own_share, layer, run, untrained)
+
+
+def _own_share(layer: Block, run: Any, untrained: Indexer | None) -> tuple[tuple[Residual, Any], Metrics]:
+    residual, tokens, batch, sequence, picks = run
     residual, _, (attended, routed, picks) = layer.extend(residual, tokens, [batch], None, picks)
     gate, own = layer.ffn.gate, layer.attn.indexer
     sums = {"expert_load": balance.load(gate, routed, tokens, batch.real)}
@@ -83,34 +92,40 @@ def _layer(
         sums["balance"] = balance.imbalance(gate, routed, sequence, batch.real)
     if attended is not None and own is not None:
         sums["indexer"] = indexer.divergence(own, attended, batch)
-        if recall:
-            untrained = Indexer(own.spec, nnx.Rngs(0))
+        if untrained is not None:
             sums["recall"], sums["recall_tokens"] = indexer.recall([own, untrained], attended, batch)
-    return residual, sums, picks
+    return (residual, picks), local.total(sums, *TOKENS)
 
 
 def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall: bool = False) -> Metrics:
     """Each loss summed over the tokens and the layers, and each layer's load."""
     _checks.one_of("stage", stage, STAGES)
-    batch = dataclasses.replace(batches.packed(model.config, rows.segment_ids), dense=stage != "sparse")
+    mesh = model.spec.mesh
+    rows = Rows(*(spread.padded(x, mesh) for x in rows))
+    batch = dataclasses.replace(spread.packed(mesh, model.config, rows.segment_ids), dense=stage != "sparse")
     tokens, failed = flatten(rows.tokens, rows.segment_ids != 0, model.config.vocab_size)
     sequence, each = jnp.cumsum(batches.begins(rows.segment_ids)) - 1, []
     run = functools.partial(_layer, recall=recall)
     run = jax.checkpoint(run) if remat else run
 
-    def predict(layers: Any, end: Any, residual: Residual, routed_by: Array, ahead: int) -> tuple[Array, Array]:
-        picks = None
+    def predict(layers: Any, end: Any, streams: Streams, routed_by: Array, ahead: int) -> tuple[Array, Array]:
+        residual, picks = Residual(streams), None
         for layer in layers:
-            residual, own, new = run(layer, residual, routed_by, batch, sequence, picks if layer.reuses_picks else None)
+            given = picks if layer.reuses_picks else None
+            (residual, new), own = run(layer, (residual, routed_by, batch, sequence, given))
             picks = new or picks
             each.append(own)
-        streams, targets = residual.settled(), jnp.roll(tokens, -ahead)
-        return streams, cross_entropy(model.head, end.norm(end.hc_head(streams)), targets, rows.predicting(ahead))
+        streams = residual.settled()
+        inputs = end.norm(end.hc_head(streams)), jnp.roll(tokens, -ahead), rows.predicting(ahead)
+        return streams, local.per_device(
+            mesh, lambda w, x, _: (None, cross_entropy(w["head"], *x)), {"head": model.head}, inputs
+        )[1]
 
     streams, nats = predict(model.layers, model, model._start(tokens), tokens, 1)
     sums = {"cross_entropy": jnp.where(failed.any(), jnp.nan, nats), "mtp": jnp.float32(0)}
     if mtp and model.mtp:
-        _, sums["mtp"] = predict([model.mtp[0]], model.mtp[0], *model._mtp_inputs(streams, tokens, rows.segment_ids), 2)
+        ahead = following(tokens, rows.segment_ids)
+        _, sums["mtp"] = predict([model.mtp[0]], model.mtp[0], model._mtp_start(streams, ahead), ahead, 2)
     for name in ("indexer", "balance", *["recall", "recall_tokens"] * recall):
         sums[name] = sum((own[name] for own in each if name in own), jnp.float32(0))
     return sums | {"expert_load": jnp.stack([own["expert_load"] for own in each])}

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float32
 from dsv4_jax import _checks
 
 STAGES = ("dense", "warmup", "sparse")
+MODES = {"bfloat16": "bfloat16", "qat": "qat", "lora": "release"}
+"""The ways to train, each with its numerics."""
 
 
 @jax.tree_util.register_static

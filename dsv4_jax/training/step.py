@@ -10,6 +10,7 @@ from jaxtyping import Array, Int32
 
 from dsv4_jax import _checks
 from dsv4_jax.model.model import Model
+from dsv4_jax.sharding import mesh as meshes
 from dsv4_jax.training import balance, objective, optimizer, parameters
 from dsv4_jax.training.objective import Metrics, Rows
 from dsv4_jax.training.parameters import Values
@@ -39,13 +40,13 @@ class TrainState:
         def start(values: Values) -> tuple[Values, dict[str, Any]]:
             masters = {name: jnp.array(value, jnp.float32) for name, value in values.items()}
             direction = optimizer.direction(recipe.weight_decay)
-            return masters, {part: direction.init(_part(masters, part)) for part in _PARTS}
+            return meshes.placed((masters, {part: direction.init(_part(masters, part)) for part in _PARTS}), mesh)
 
-        values = parameters.values(model)
+        values, mesh = parameters.values(model), model.spec.mesh
         if not _checks.tracing():
-            size = _checks.bytes_of(jax.eval_shape(start, values))
+            size = meshes.bytes_each(jax.eval_shape(start, values), meshes.sizes_of(mesh))
             _checks.fits_device("the optimizer", size, "use LoRA or frozen_experts, or take fewer layers")
-        return TrainState(model, recipe, jnp.int32(0), *jax.jit(start)(values))
+        return TrainState(model, recipe, meshes.everywhere(jnp.int32(0), mesh), *jax.jit(start)(values))
 
 
 def _part(values: Values, part: str) -> Values:
@@ -89,7 +90,8 @@ def train_step(
     old = state._masters, state._optimizers, {name: frozen[name] for name in moved}
     new, optimizers, moved = optax.tree.where(finite, (new, optimizers, moved), old)
     state = TrainState(parameters.replaced(state.model, new | moved), recipe, state.step + 1, new, optimizers)
-    return state, metrics | {"gradient_norm": jnp.asarray(size), "learning_rate": rate, "skipped": ~finite}
+    metrics |= {"gradient_norm": jnp.asarray(size), "learning_rate": rate, "skipped": ~finite}
+    return meshes.placed(state, mesh := state.model.spec.mesh), meshes.everywhere(metrics, mesh)
 
 
 def _gradients(state: TrainState, masters: Values, rows: Rows, stage: str) -> tuple[Values, Metrics]:

@@ -66,7 +66,7 @@ def _whole(model, tokens, rotary):
     groups = {r: own._replace(rotation=at(rotary[::r][: LENGTH // r], True)) for r, own in batch.groups.items()}
     batch = dataclasses.replace(batch, rotations={kind: at(rotary, kind) for kind in (False, True)}, groups=groups)
     streams, mtp = model._streams(tokens, [batch])[0], model.mtp[0]
-    ahead = mtp.extend(*model._mtp_inputs(streams, tokens, np.ones((1, LENGTH), int)), [batch], None)[0].settled()
+    ahead, _ = model._mtp_streams(streams, jnp.roll(tokens, -1), [batch])
     logits = logits_of(model.hc_head, model.norm, model.head, streams)
     return jax.nn.log_softmax(logits), logits_of(mtp.hc_head, mtp.norm, model.head, ahead)
 

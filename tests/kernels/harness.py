@@ -12,24 +12,9 @@ import numpy as np
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.state.primitives import swap_p
-from jax.experimental import topologies
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  device_memory_size: 85000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
-}
-"""
 
 
 def _store(acc, value):
@@ -73,9 +58,7 @@ def interpreted():
 
 
 def compile_for_h100(function, *args):
-    jax.devices()  # Finds the plugin.
-    device = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.SingleDeviceSharding(target.absent_h100s(1)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
         return jax.jit(function).lower(*args).compile()

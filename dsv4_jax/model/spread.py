@@ -1,0 +1,131 @@
+"""A run of tokens, and the layers that it goes through, spread over a mesh.
+
+Whole sequences are split by row, and each row's tokens over the context axis. With a cache, every device holds all
+of it and writes all of it, and takes its share of the run's queries.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int
+
+from dsv4_jax.cache.state import LayerState
+from dsv4_jax.config import Config
+from dsv4_jax.formats.rows import gather
+from dsv4_jax.model import batch as batches
+from dsv4_jax.model.batch import Batch, Groups
+from dsv4_jax.model.block import MTP, Block
+from dsv4_jax.ops.hyper import Residual, Streams
+from dsv4_jax.sharding import local
+from dsv4_jax.sharding.mesh import CONTEXT, ROWS, TOKENS, size_of
+
+
+def padded(x: Any, mesh: Mesh | None) -> Any:
+    """A batch with zeros added, so that its rows and its length divide."""
+    if mesh is None:
+        return x
+    return jnp.pad(
+        x, [(0, -size % size_of(mesh, axes)) for size, axes in zip(x.shape, (ROWS, (CONTEXT,)), strict=True)]
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def packed(mesh: Mesh | None, config: Config, segment_ids: Int[Array, "b s"]) -> Batch:
+    """For `padded` ids. On a mesh, each array of the result is one device's after another's."""
+
+    def own(_: None, ids: Array, __: None) -> tuple[Batch, None]:
+        batch = batches.packed(config, local.gather(ids, CONTEXT).reshape(-1, segment_ids.shape[1]))
+        return _context_share(batch) if local.count(CONTEXT) > 1 else batch, None
+
+    return local.per_device(mesh, own, None, segment_ids.ravel())[0]
+
+
+def _own_queries(batch: Batch, axes: tuple[str, ...]) -> Batch:
+    own = functools.partial(jax.tree.map, lambda x: local.own(x, *axes))
+    window = dataclasses.replace(batch.window, reach=own(batch.window.reach))
+    groups = {ratio: x._replace(reach=own(x.reach)) for ratio, x in batch.groups.items()}
+    return dataclasses.replace(
+        batch, real=own(batch.real), rotations=own(batch.rotations), window=window, groups=groups, split=axes
+    )
+
+
+def _context_share(batch: Batch) -> Batch:
+    """A group belongs to the device that has its last token."""
+    batch = _own_queries(batch, (CONTEXT,))
+    tokens, reach = len(batch.real), batch.window.reach
+    first = local.rank(CONTEXT) * tokens
+
+    def own(ratio: int, groups: Groups) -> Groups:
+        most, span, last = -(-tokens // ratio), groups.members.shape[1], groups.members[:, -1]
+        owner = jnp.where(last >= 0, last // tokens, -1)
+        place = jnp.arange(len(owner)) - jnp.searchsorted(jnp.where(last >= 0, owner, local.count(CONTEXT)), owner)
+        mine = jnp.nonzero(owner == local.rank(CONTEXT), size=most, fill_value=-1)[0]
+        members = gather(groups.members, mine, -1)
+        return groups._replace(
+            members=jnp.where(members >= 0, members - first + span - 1, -1),
+            rotation=jax.tree.map(lambda x: gather(x, mine), groups.rotation),
+            made_at=jnp.where(last >= 0, owner * most + place, -1),
+        )
+
+    reach = dataclasses.replace(reach, start=reach.start - first + reach.width - 1)
+    groups = {ratio: own(ratio, groups) for ratio, groups in batch.groups.items()}
+    return dataclasses.replace(batch, window=dataclasses.replace(batch.window, reach=reach), groups=groups)
+
+
+def through(
+    layers: Sequence[Block],
+    start: Callable[..., Streams],
+    inputs: Sequence[Array],
+    parts: Sequence[Batch],
+    states: Sequence[LayerState] | None,
+) -> tuple[Streams, tuple[Any, ...]]:
+    """The streams after `layers`, and their new states. Without states, the one part is from `packed`.
+
+    `start` makes the first streams from `inputs`, the last of which is the tokens.
+    """
+    mesh, back = layers[0].spec.mesh, None
+    if mesh and states:
+        order, back = _orders([len(part.real) for part in parts], size_of(mesh, TOKENS))
+        inputs, parts = [gather(jnp.asarray(x), jnp.asarray(order)) for x in inputs], _shares(mesh, list(parts))
+    residual, tokens, new_states, picks = Residual(start(*inputs)), inputs[-1], [], None
+    for index, layer in enumerate(layers):
+        run = (residual, tokens, parts, picks if layer.reuses_picks else None)
+        (residual, new), state = (_on_mesh if mesh else _extend)(layer, run, states[index] if states else None)
+        new_states, picks = [*new_states, state], new or picks
+    return residual.settled() if back is None else residual.settled()[back], tuple(new_states)
+
+
+def _orders(lengths: list[int], devices: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each device has its share of one part after another. Which token is at each place, and the reverse."""
+    runs = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    order = np.hstack([np.pad(run, (0, -len(run) % devices), constant_values=-1).reshape(devices, -1) for run in runs])
+    return order.ravel(), np.argsort(order.ravel())[order.size - sum(lengths) :]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _shares(mesh: Mesh, parts: list[Batch]) -> list[Batch]:
+    return local.per_device(
+        mesh, lambda _, __, parts: ([_own_queries(p, TOKENS) for p in parts], None), None, None, parts
+    )[0]
+
+
+def _extend(layer: Block, run: Any, state: LayerState | None) -> Any:
+    residual, tokens, parts, picks = run
+    residual, state, notes = layer.extend(residual, tokens, parts, state, picks)
+    return (residual, notes.picks), state
+
+
+@jax.jit
+def _on_mesh(layer: Block, run: Any, state: LayerState | None) -> Any:
+    return local.per_device(layer.spec.mesh, _extend, layer, run, state)
+
+
+@jax.jit
+def projected(mtp: MTP, streams: Streams, embedded: Array) -> Streams:
+    return local.per_device(mtp.spec.mesh, lambda mtp, run, _: (mtp.project(*run), None), mtp, (streams, embedded))[0]

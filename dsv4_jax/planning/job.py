@@ -1,0 +1,63 @@
+"""A job, and the shapes of what it keeps on its devices."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from flax import nnx
+
+from dsv4_jax import _checks
+from dsv4_jax.config import Config
+from dsv4_jax.inference import step
+from dsv4_jax.inference.engine import CHUNK_TOKENS, PREFIXES
+from dsv4_jax.inference.pages import pages_for
+from dsv4_jax.inference.plan import Sizes
+from dsv4_jax.model.model import Model, abstract, make_spec
+from dsv4_jax.sharding.mesh import check_sizes
+from dsv4_jax.training.lora import add_lora
+from dsv4_jax.training.recipe import MODES, Recipe
+from dsv4_jax.training.step import TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: Config
+    axes: dict[str, int]
+    mode: str
+    batch: int
+    """Requests at a time, or rows in a step."""
+    length: int
+    frozen_experts: bool = False
+    rank: int = 16
+    accumulation: int = 1
+
+    def __post_init__(self) -> None:
+        _checks.one_of("--mode", self.mode, ["generate", *MODES])
+        _checks.integer("--length", self.length, 2, self.config.max_position_embeddings)
+        _checks.integer("--batch", self.batch, 1, (2**31 - 1) // self.length)
+        if self.batch % self.accumulation:
+            raise ValueError(f"--accumulation {self.accumulation} must divide --batch {self.batch}")
+        check_sizes(self.axes, self.config)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.axes.values())
+
+    @property
+    def engine(self) -> Sizes:
+        return Sizes(self.batch, self.length, 0, CHUNK_TOKENS, PREFIXES)
+
+    def model(self, mesh: jax.sharding.Mesh | None = None) -> Model:
+        numerics = MODES.get(self.mode, "release")
+        model = abstract(make_spec(self.config, numerics, "auto", mesh, self.frozen_experts, None))
+        return (
+            jax.eval_shape(lambda m: add_lora(m, self.rank, rngs=nnx.Rngs(0)), model) if self.mode == "lora" else model
+        )
+
+    def cache(self, model: Model) -> Any:
+        """With room for every request at its full length."""
+        return step.empty.eval_shape(model.spec, self.engine, self.batch * pages_for(self.length))
+
+    def state(self, model: Model) -> TrainState:
+        return jax.eval_shape(TrainState.create, model, Recipe(accumulation=self.accumulation))
