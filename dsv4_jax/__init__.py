@@ -4,12 +4,18 @@ from dsv4_jax.checkpoint.load import load
 from dsv4_jax.checkpoint.names import named_tensors
 from dsv4_jax.checkpoint.save import save
 from dsv4_jax.config import Config
+from dsv4_jax.formats.named import quantize
 from dsv4_jax.inference.engine import Engine
 from dsv4_jax.inference.generate import generate
 from dsv4_jax.inference.request import Request
 from dsv4_jax.model.model import Model, explain, init_cache
 from dsv4_jax.ops.attention import deterministic
 from dsv4_jax.sharding.mesh import make_mesh
+from dsv4_jax.study.closeness import compare
+from dsv4_jax.study.goldens import goldens
+from dsv4_jax.study.inside import inspect
+from dsv4_jax.study.parting import compare_models
+from dsv4_jax.study.plots import plot
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.training.lora import add_lora, load_lora, merge_lora, save_lora
 from dsv4_jax.training.objective import evaluate, loss
@@ -25,17 +31,23 @@ __all__ = [
     "Tokenizer",
     "TrainState",
     "add_lora",
+    "compare",
+    "compare_models",
     "deterministic",
     "evaluate",
     "explain",
     "generate",
+    "goldens",
     "init_cache",
+    "inspect",
     "load",
     "load_lora",
     "loss",
     "make_mesh",
     "merge_lora",
     "named_tensors",
+    "plot",
+    "quantize",
     "save",
     "save_lora",
     "train_step",

@@ -1,25 +1,37 @@
 import os
+import shutil
 
 # The workers share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
-# Each warpgroup of an interpreted kernel can block one of XLA's threads, which otherwise number as the cores do.
-os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-if os.environ.get("JAX_PLATFORMS") == "cpu":  # Compiling takes the time there.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))  # For the interpreter.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
+if not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu":  # Compiling takes the time there.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    )
 
+import dataclasses
 import functools
+import gc
 import json
-import shutil
+import sys
 
 import jax
 import pytest
 
 import dsv4_jax as dsv4
+from dsv4_jax.cli import main
 from pallas_kernels.target import is_hopper
 from tests.helpers import ORACLE, arrays
 from tests.oracle.make_checkpoint import make_checkpoint
+from tests.training import small
+
+gc.set_threshold(100_000, 20, 50)  # Tracing makes many objects that live long.
 
 
 def pytest_runtest_setup(item):
@@ -29,11 +41,20 @@ def pytest_runtest_setup(item):
         pytest.skip("runs alone: pytest -m whole_gpu")
 
 
+@pytest.fixture
+def optimized():
+    """For a test that runs what it compiles hundreds of times."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(tmp_path_factory):
-    """Lets the workers of one run use what the others compiled."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp().parent / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    """Lets the workers of one run, and the processes that they start, use what the others compiled."""
+    shared = str(tmp_path_factory.getbasetemp().parent / "compiled")
+    jax.config.update("jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", shared))
 
 
 @pytest.fixture(scope="session")
@@ -66,3 +87,24 @@ def exact(loaded):
 def copy(folder, tmp_path):
     """A checkpoint that a test may damage."""
     return shutil.copytree(folder("tiny"), tmp_path / "tiny")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dsv4", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """What `tests.training.small.command` trains on."""
+    folder = tmp_path_factory.mktemp("train")
+    records = [{"prompt": f"{n} and {n} are", "completion": f" {2 * n}, of course."} for n in range(60)]
+    (folder / "sums.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (folder / "config.json").write_text(dataclasses.replace(small.CONFIG, num_nextn_predict_layers=0)._to_json())
+    return folder

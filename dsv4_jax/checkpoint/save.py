@@ -28,15 +28,18 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
         raise ValueError(f"save takes a Model, got {type(model).__name__}")
     if any("lora" in path for path, _ in names.variables(model)):
         raise ValueError("the release format has no place for LoRA adapters: use save_lora, or merge_lora first")
+    layout, values = names.layout(model.config), dict(names.variables(model))
+    weights = {path for path in layout if path[-1] != "scale" and path not in names.UNUSED}
+    for path in sorted((weights - values.keys()) | (values.keys() - layout.keys()), key=str)[:1]:
+        raise ValueError(f"the release format has no place for a module of your own: see {names.name_of(path)}")
     groups: dict[tuple[int, int], list[names.Path]] = {}
-    for path, _ in names.variables(model):
+    for path in values:
         rank = {"embed": 0, "layers": 1, "mtp": 3}.get(path[0], 2)
         groups.setdefault((rank, path[1] if rank % 2 else 0), []).append(path)
 
     with contextlib.ExitStack() as stack:
         with writing(model.spec.mesh) as here:
             staging = stack.enter_context(_staged(Path(folder).expanduser().resolve())) if here else None
-        layout, values = names.layout(model.config), dict(names.variables(model))
         weight_map, total = {}, 0
         for number, (_, paths) in enumerate(sorted(groups.items()), 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
@@ -69,8 +72,8 @@ def _write_shard(
     dtypes = {path: array.dtype if path[-1] == "scale" else layout[path].dtype for path, array in arrays.items()}
     paths = sorted(arrays, key=lambda path: -dtypes[path].itemsize)  # Keeps every tensor aligned.
     for path in paths:
-        stored = layout.get(path)
-        if stored is None or arrays[path].shape != (len(stored.names),) * names.is_stack(path) + stored.shape:
+        stored = layout[path]
+        if arrays[path].shape != (len(stored.names),) * names.is_stack(path) + stored.shape:
             raise ValueError(f"{names.name_of(path).format('*')} does not have the shape that the config gives")
     tensors = {name: (layout[path].shape, dtypes[path]) for path in paths for name in layout[path].names}
     data = (on_host(arrays[path]).astype(dtypes[path], copy=False) for path in paths)

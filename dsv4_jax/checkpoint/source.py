@@ -4,12 +4,13 @@ import os
 import re
 from pathlib import Path
 
+from dsv4_jax.checkpoint.shards import Entry, read_header
 from dsv4_jax.config import Config, bundled
 
 
 class Source:
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(location)
+    def __init__(self, location: str | os.PathLike[str], headers_only: bool = False) -> None:
+        self.name, self._headers_only = os.fspath(location), headers_only
         self.folder: Path | None = Path(location).expanduser()
         if location == "demo" and not (self.folder / "config.json").is_file():
             self.folder = bundled("demo")
@@ -27,6 +28,21 @@ class Source:
         if (file := self.find("config.json")) is None:
             raise FileNotFoundError(f"{self.name} has no config.json")
         return Config.read(file)
+
+    def header(self, shard: str) -> dict[str, Entry] | None:
+        """Downloads the whole shard, unless only headers were asked for."""
+        if self.folder is not None or not self._headers_only:
+            return read_header(file) if (file := self.find(shard)) else None
+        from huggingface_hub import errors, parse_safetensors_file_metadata
+
+        try:
+            tensors = parse_safetensors_file_metadata(self.name, shard).tensors
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.SafetensorsParsingError as error:
+            raise ValueError(f"{shard} of {self.name} has a damaged header: {error}") from None
+        sizes = {name: x.data_offsets[1] - x.data_offsets[0] for name, x in tensors.items()}
+        return {name: Entry(Path(shard), x.dtype, tuple(x.shape), -1, sizes[name]) for name, x in tensors.items()}
 
     def find(self, file: str) -> Path | None:
         if self.folder is not None:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dsv4_jax.cli import bench, text, train
+from dsv4_jax.cli import bench, inspect, plan, text, train
 
 app = typer.Typer(
     help="DeepSeek-V4 in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -12,6 +12,8 @@ app = typer.Typer(
 app.command()(text.generate)
 app.command()(text.score)
 app.command()(train.train)
+app.command()(inspect.inspect)
+app.command()(plan.plan)
 app.command()(bench.bench)
 
 

@@ -11,6 +11,7 @@ import typer
 from flax import nnx
 
 import dsv4_jax as dsv4
+from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.sharding.mesh import AXES
 
 _MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
@@ -70,6 +71,18 @@ def mesh_of(
         if jax.process_index():
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     return None if mesh is None else dsv4.make_mesh(**sizes)
+
+
+def config_of(
+    checkpoint: str | None, config: Path | None, preset: str | None, layers: int | None, default: str
+) -> dsv4.Config:
+    if sum(source is not None for source in (checkpoint, config, preset)) > 1:
+        raise ValueError("give only one of --model, --config and --preset")
+    if checkpoint is not None:
+        sizes = Source(checkpoint).config()
+    else:
+        sizes = dsv4.Config.read(config) if config else dsv4.Config.preset(preset or default)
+    return sizes.first_layers(layers or sizes.num_hidden_layers)
 
 
 def model_of(

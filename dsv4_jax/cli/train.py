@@ -10,7 +10,17 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax import _checks
-from dsv4_jax.cli.options import Backend, Checkpoint, Coordinator, Layers, Mesh, Processes, ProcessId, mesh_of
+from dsv4_jax.cli.options import (
+    Backend,
+    Checkpoint,
+    Coordinator,
+    Layers,
+    Mesh,
+    Processes,
+    ProcessId,
+    config_of,
+    mesh_of,
+)
 from dsv4_jax.model.model import Files
 from dsv4_jax.text import tokenizer as tokenizers
 from dsv4_jax.text.chat import MARKERS
@@ -65,8 +75,7 @@ def train(
     from dsv4_jax.training.loop import Loop, describe
 
     _checks.one_of("--mode", mode, MODES)
-    if sum(source is not None for source in (checkpoint, config, preset)) > 1:
-        raise ValueError("give only one of --model, --config and --preset")
+    sizes = config_of(checkpoint, config, preset, layers, default="tiny")
     if batch % accumulation:
         raise ValueError(f"--accumulation {accumulation} must divide --batch {batch}")
     recipe = dsv4.Recipe(
@@ -78,8 +87,7 @@ def train(
     options: dict[str, Any] = {"numerics": MODES[mode], "backend": backend, "frozen_experts": frozen_experts}
     options["mesh"] = mesh_of(mesh, coordinator, processes, process_id)
     if checkpoint is None:
-        sizes = dsv4.Config.read(config) if config else dsv4.Config.preset(preset or "tiny")
-        model = _from_scratch(sizes.first_layers(layers or sizes.num_hidden_layers), kept, seed, options)
+        model = _from_scratch(sizes, kept, seed, options)
     else:
         model = dsv4.load(checkpoint, layers=layers, **options)
     _checks.integer("--length", length, 2, model.config.max_position_embeddings)

@@ -13,6 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped, UInt8
+from rich.filesize import decimal
+
+from dsv4_jax import _checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Format:
     @property
     def largest(self) -> float:
         return 6.0 if self.bits == 4 else 240.0 if self.fnuz else 448.0
+
+    def __str__(self) -> str:
+        codes = "FP4 E2M1" if self.bits == 4 else "FP8 E4M3" + " FNUZ" * self.fnuz
+        return f"{codes} with a scale for each {' × '.join(map(str, self.block))}"
 
 
 FP8_WEIGHTS = Format(8, (128, 128))
@@ -56,6 +63,14 @@ class Packed:
 
     def __getitem__(self, index: int | Array) -> "Packed":
         return Packed(self.codes[index], self.scales[index], self.format)
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "..."]:
+        return dequantize(self, dtype)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.codes, "shape"):  # A tree of something other than arrays.
+            return f"Packed({self.codes}, {self.scales})"
+        return f"Packed({list(self.shape)} in {self.format}, {decimal(_checks.bytes_of(self))})"
 
 
 def exponents(scales: Shaped[Array, "..."]) -> UInt8[Array, "..."]:

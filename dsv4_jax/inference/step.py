@@ -145,8 +145,8 @@ def settle(
         if plan.tokens is not None:
             ends = jnp.where(kept[count:] > 0, run.ends, -1)
             following = scatter(jnp.concatenate([following, plan.tokens[1]]), ends, sampled[split:])
-        streams, drafter = model._mtp_streams(streams, following, run.parts, drafter)
-        latest = streams[jnp.concatenate([last, run.ends])]
+        ahead, drafter = model._mtp_streams(streams, following, run.parts, drafter)
+        latest = ahead[jnp.concatenate([last, run.ends])]
         drafts, drafter = _draft(model, sizes, run.rows, lengths, kept > 0, latest, drafter)
         pending = jnp.concatenate([pending, drafts], axis=1)
 

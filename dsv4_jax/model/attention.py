@@ -1,16 +1,20 @@
 """Attention over a sliding window and, by the layer's ratio, over none, some or all compressed rows."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int
 
+from dsv4_jax import _checks
 from dsv4_jax.cache.state import LayerState
+from dsv4_jax.formats.blocks import Format
 from dsv4_jax.formats.rows import Paged, Store, take_either
 from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.compressor import Compressor
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.indexer import Hidden, Indexer, Latent, Picks
 from dsv4_jax.model.weights import Linear, Norm, Spec
 from dsv4_jax.ops.attention import Heads, attention
@@ -33,7 +37,7 @@ class Attended(NamedTuple):
     compressed: Keys
 
 
-class Attention(nnx.Module):
+class Attention(Module):
     def __init__(self, spec: Spec, ratio: int, rngs: nnx.Rngs) -> None:
         self.spec, self.ratio, c = spec, ratio, spec.config
         heads, ranks = c.num_attention_heads * c.head_dim, c.o_groups * c.o_lora_rank
@@ -47,6 +51,8 @@ class Attention(nnx.Module):
         self.wo_b = Linear(spec, (c.hidden_size, ranks), rngs)
         self.compressor = Compressor(spec, ratio, rngs) if ratio else None
         self.indexer = Indexer(spec, rngs) if ratio == 4 else None
+        self.select: Callable[[Picks, Int[Array, " t"]], Picks] | None = None
+        """Takes the indexer's picks, and how many groups each token sees, and gives the picks to use."""
 
     def __call__(self, x: Hidden) -> Hidden:
         """One sequence."""
@@ -61,12 +67,12 @@ class Attention(nnx.Module):
         sources, state = self.sources(x, qr, batch, state, picks)
         q = self.queries(qr, rotation)
         o, total = attention(q, sources, self.attn_sink[...], self.spec.backend)
-        # The rows served as values too, so the output carries their rotation. Make it relative again.
-        o = rotate(o, rotation.inverse()).reshape(len(x), -1, self.wo_a.weight.shape[1])
         teaches = self.indexer is not None and state is None and picks is None
         attended = Attended(x, qr, q, total, sources[1]) if teaches else None
-        y = self.wo_b(local.gather(self.wo_a.grouped(o), TENSOR, axis=1))
-        return local.gather(y, TENSOR, axis=1), state, attended, sources[-1].picks
+        return self.output(o, rotation), state, attended, sources[-1].picks
+
+    def _summary(self) -> str:
+        return f"ratio {self.ratio}"
 
     def latent(self, x: Hidden) -> Latent:
         return self.q_norm(self.wq_a(x))
@@ -76,12 +82,21 @@ class Attention(nnx.Module):
         q = self.wq_b(qr).reshape(len(qr), -1, c.head_dim)
         return rotate(rms(q, c.rms_norm_eps).astype(q.dtype), rotation)
 
+    def rows(self, x: Hidden, rotation: Rotation, format: Format | None) -> Float[Array, "t d"]:
+        return attention_row(self.kv_norm(self.wkv(x)), rotation, format)
+
+    def output(self, o: Heads, rotation: Rotation) -> Hidden:
+        # The rows served as values too, so the output carries their rotation. Make it relative again.
+        o = rotate(o, rotation.inverse()).reshape(len(o), -1, self.wo_a.weight.shape[1])
+        y = self.wo_b(local.gather(self.wo_a.grouped(o), TENSOR, axis=1))
+        return local.gather(y, TENSOR, axis=1)
+
     def sources(
         self, x: Hidden, qr: Latent, batch: Batch, state: LayerState | None, picks: Picks | None = None
     ) -> tuple[tuple[Keys, ...], LayerState | None]:
         """The window rows and the compressed rows that each token attends to."""
         ring, compressor_state, indexer_state = state or (None, None, None)
-        kv = attention_row(self.kv_norm(self.wkv(x)), batch.rotations[self.ratio > 0], self.spec.numerics.rows)
+        kv = self.rows(x, batch.rotations[self.ratio > 0], self.spec.numerics.rows)
         window, ring = _window(batch.reached(kv, batch.window.reach.width), batch, ring)
         sources = (window,)
         if self.compressor is not None:
@@ -89,9 +104,19 @@ class Attention(nnx.Module):
             if self.indexer is not None and not batch.dense:
                 if picks is None:
                     picks, indexer_state = self.indexer.extend(x, qr, batch, indexer_state)
+                    picks = self._selected(picks, compressed.count)
                 compressed = compressed.pick(picks)
             sources = (window, compressed)
         return sources, None if ring is None else LayerState(ring, compressor_state, indexer_state)
+
+    def _selected(self, picks: Picks, visible: Int[Array, " t"]) -> Picks:
+        if self.select is None:
+            return picks
+        return checked_picks("what select returns", self.select(picks, visible), len(picks))
+
+
+def checked_picks(name: str, picks: Any, tokens: int) -> Picks:
+    return jnp.maximum(_checks.integers(name, picks, (tokens, "k")), -1).astype(jnp.int32)
 
 
 def _window(kv: Float[Array, "t d"], batch: Batch, ring: Store | None) -> tuple[Keys, Store | None]:

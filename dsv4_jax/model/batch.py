@@ -63,6 +63,8 @@ class Groups(NamedTuple):
 class Batch:
     real: Bool[Array, " t"]
     """False for padding."""
+    positions: Int[Array, " t"]
+    """In each token's sequence."""
     rotations: dict[bool, Rotation]
     """For layers without a compressor and for those with one."""
     window: Window
@@ -128,7 +130,7 @@ def packed(config: Config, segment_ids: Int[Array, "b s"]) -> Batch:
         groups[ratio] = _groups(config, tokens, position - (ratio - 1), ratio, last, reach)
     seen = _in_window(config, tokens)
     window = Window(Reach(index + 1 - seen, seen, min(config.sliding_window, length)))
-    return Batch(tokens.real, _rotations(config, position), window, groups)
+    return Batch(tokens.real, position, _rotations(config, position), window, groups)
 
 
 def single(config: Config, length: int) -> Batch:
@@ -203,7 +205,7 @@ def _continued(
         source = jnp.where(position < 0, -1, jnp.where(in_run >= first[owner], in_run, len(request) + source))
     reach = Reach(index + request * (span - 1) + span - seen, seen, span)
     window = Window(reach, source, ring_slot(span), in_ring)
-    return Batch(tokens.real, _rotations(config, rotary(tokens.position)), window, groups, table)
+    return Batch(tokens.real, tokens.position, _rotations(config, rotary(tokens.position)), window, groups, table)
 
 
 def _ratios(config: Config) -> list[int]:

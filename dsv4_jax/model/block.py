@@ -1,7 +1,7 @@
 """One layer, and the MTP layer that is built on it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ from jaxtyping import Array, Float, Int
 from dsv4_jax.cache.state import LayerState
 from dsv4_jax.model.attention import Attended, Attention
 from dsv4_jax.model.batch import Batch, single
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.hyper import HyperConnection, HyperHead
-from dsv4_jax.model.indexer import Picks
-from dsv4_jax.model.moe import MoE
+from dsv4_jax.model.indexer import Indexer, Picks
+from dsv4_jax.model.moe import Gate, MoE
 from dsv4_jax.model.weights import Linear, Norm, Spec
-from dsv4_jax.ops.hyper import Residual, Streams
+from dsv4_jax.ops.hyper import Mix, Residual, Streams
 
 
 class Notes(NamedTuple):
@@ -26,9 +27,12 @@ class Notes(NamedTuple):
     """The router's input."""
     picks: list[Picks | None] | None
     """For each part of the run, in a layer of ratio 4."""
+    attending: Float[Array, "t hidden"]
+    """Attention's input."""
+    mixes: tuple[Mix, Mix]
 
 
-class Block(nnx.Module):
+class Block(Module):
     def __init__(self, spec: Spec, index: int, rngs: nnx.Rngs) -> None:
         self.spec, c = spec, spec.config
         self.reuses_picks = index in c._reusing_layers
@@ -55,7 +59,7 @@ class Block(nnx.Module):
 
         `picks` are an earlier layer's, for one that `reuses_picks`.
         """
-        streams, x, mix = _step(self.hc_attn, residual, self.attn_norm)
+        streams, x, first = _step(self.hc_attn, residual, self.attn_norm)
         ys, used, attended = [], [], None
         for i, part in enumerate(parts):
             if i:  # The earlier part has read the cache before this one writes it, which saves a copy.
@@ -63,13 +67,36 @@ class Block(nnx.Module):
             given = picks[i] if picks else None
             y, state, attended, own = _attend(self.attn, x[sum(map(len, ys)) :][: len(part.real)], part, state, given)
             ys, used = [*ys, y], [*used, own]
-        streams, x, mix = _step(self.hc_ffn, Residual(streams, (jnp.concatenate(ys), mix)), self.ffn_norm)
-        y = _feed_forward(self.ffn, x, tokens, jnp.concatenate([part.real for part in parts]))
-        return Residual(streams, (y, mix)), state, Notes(attended, x, used if self.attn.ratio == 4 else None)
+        streams, routed, mix = _step(self.hc_ffn, Residual(streams, (jnp.concatenate(ys), first)), self.ffn_norm)
+        y = _feed_forward(self.ffn, routed, tokens, jnp.concatenate([part.real for part in parts]))
+        notes = Notes(attended, routed, used if self.indexer else None, x, (first, mix))
+        return Residual(streams, (y, mix)), state, notes
+
+    @property
+    def indexer(self) -> Indexer | None:
+        return self.attn.indexer if isinstance(self.attn, Attention) else None
+
+    @property
+    def balanced_gate(self) -> Gate | None:
+        """The gate, if it chooses by score and is not one of the user's."""
+        gate = self.ffn.gate if isinstance(self.ffn, MoE) else None
+        return gate if isinstance(gate, Gate) and not gate.hashed else None
+
+    def _summary(self) -> str:
+        return self.attn._summary() if isinstance(self.attn, Attention) else ""
 
 
 # Jitted apart, so that a model of any depth traces each kind once, and outside jit compiles each once.
-_step, _attend, _feed_forward = map(jax.jit, (HyperConnection.step, Attention.extend, MoE.__call__))
+_step, _feed_forward = jax.jit(HyperConnection.step), jax.jit(lambda ffn, x, *rest: ffn(x, *rest).astype(x.dtype))
+
+
+@jax.jit
+def _attend(attn: Any, x: Float[Array, "t hidden"], batch: Batch, state: LayerState | None, picks: Picks | None) -> Any:
+    if isinstance(attn, Attention):
+        return attn.extend(x, batch, state, picks)
+    if state is not None or batch.split:
+        raise ValueError(f"{type(attn).__name__} in place of attention works with no cache and no context axis")
+    return attn(x, batch.positions).astype(x.dtype), None, None, None
 
 
 class MTP(Block):

@@ -11,13 +11,14 @@ from dsv4_jax import _checks
 from dsv4_jax.cache.state import PAGE, CompressorState, group_span
 from dsv4_jax.formats.rows import Paged, gather
 from dsv4_jax.model.batch import Batch, packed
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.weights import Dense, Norm, Spec, normal
 from dsv4_jax.ops.compressor import Cached, Inputs, Style, compress
 from dsv4_jax.ops.keys import Keys
 from dsv4_jax.sharding import local
 
 
-class Compressor(nnx.Module):
+class Compressor(Module):
     def __init__(self, spec: Spec, ratio: int, rngs: nnx.Rngs, for_indexer: bool = False) -> None:
         self.spec, self.ratio, self.for_indexer = spec, ratio, for_indexer
         d = spec.config.index_head_dim if for_indexer else spec.config.head_dim
@@ -34,15 +35,22 @@ class Compressor(nnx.Module):
         assert not isinstance(keys.rows, Paged)
         return keys.rows[: len(x) // self.ratio]
 
+    def _summary(self) -> str:
+        return f"ratio {self.ratio}"
+
+    def inputs(self, x: Float[Array, "t hidden"], batch: Batch) -> Inputs:
+        # XLA would merge the two products, and then copy both the weights and the results.
+        values, x = jax.lax.optimization_barrier((self.wkv(x), x))
+        values, gates = (batch.reached(own, group_span(self.ratio)) for own in (values, self.wgate(x)))
+        groups = batch.groups[self.ratio]
+        return Inputs(values, gates, groups.members, self.ape[...], self.norm.weight[...], groups.rotation)
+
     def extend(
         self, x: Float[Array, "t hidden"], batch: Batch, state: CompressorState | None
     ) -> tuple[Keys, CompressorState | None]:
         """The rows that each token sees, the cache's included."""
         groups, numerics = batch.groups[self.ratio], self.spec.numerics
-        # XLA would merge the two products, and then copy both the weights and the results.
-        values, x = jax.lax.optimization_barrier((self.wkv(x), x))
-        values, gates = (batch.reached(own, group_span(self.ratio)) for own in (values, self.wgate(x)))
-        inputs = Inputs(values, gates, groups.members, self.ape[...], self.norm.weight[...], groups.rotation)
+        inputs = self.inputs(x, batch)
         style = Style(self.for_indexer, numerics.index if self.for_indexer else numerics.rows, self.norm.eps)
         if state is None:
             rows = compress(inputs, None, style, self.spec.backend)
@@ -52,5 +60,5 @@ class Compressor(nnx.Module):
         assert groups.ring_slot is not None and groups.page_slot is not None and batch.table is not None
         pages = compress(inputs, Cached(*state, groups.page_slot), style, self.spec.backend)
         pages, ring = jax.lax.optimization_barrier((pages, state.ring))  # Read before it is written, and so not copied.
-        ring = ring.put(groups.ring_slot, jnp.concatenate([values, gates], axis=1))
+        ring = ring.put(groups.ring_slot, jnp.concatenate([inputs.values, inputs.gates], axis=1))
         return groups.reach.into(Paged(pages, batch.table, PAGE // self.ratio)), CompressorState(ring, pages)

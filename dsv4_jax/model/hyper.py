@@ -4,12 +4,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.weights import Norm, Spec, normal
 from dsv4_jax.ops import hyper
 from dsv4_jax.ops.hyper import Mix, Residual, Streams
 
 
-class _Mixer(nnx.Module):
+class _Mixer(Module):
     def __init__(self, spec: Spec, outputs: int, scales: int, rngs: nnx.Rngs) -> None:
         self.spec = spec
         width = spec.config.hc_mult * spec.config.hidden_size

@@ -5,8 +5,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from dsv4_jax.cache.state import CompressorState
+from dsv4_jax.formats.blocks import Format
 from dsv4_jax.model.batch import Batch, single
 from dsv4_jax.model.compressor import Compressor
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.weights import Dense, Linear, Spec
 from dsv4_jax.ops import indexer
 from dsv4_jax.ops.compressor import index_row
@@ -16,7 +18,7 @@ Latent = Float[Array, "t rank"]
 Picks = Int[Array, "t k"]
 
 
-class Indexer(nnx.Module):
+class Indexer(Module):
     def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
         self.spec, c = spec, spec.config
         self.wq_b = Linear(spec, (c.index_n_heads * c.index_head_dim, c.q_lora_rank), rngs)
@@ -34,9 +36,12 @@ class Indexer(nnx.Module):
         return indexer.scores(*self.queries(x, qr, batch), keys)[:, : len(x) // 4]
 
     def queries(self, x: Hidden, qr: Latent, batch: Batch) -> tuple[indexer.Queries, indexer.Weights]:
-        heads, d = self.spec.config.index_n_heads, self.spec.config.index_head_dim
-        q = index_row(self.wq_b(qr).reshape(len(x), heads, d), batch.rotations[True], self.spec.numerics.index)
-        return q, (self.weights_proj(x) * (d * heads) ** -0.5).astype(x.dtype)
+        q = self.rows(qr, batch, self.spec.numerics.index)
+        return q, (self.weights_proj(x) * (q.shape[1] * q.shape[2]) ** -0.5).astype(x.dtype)
+
+    def rows(self, qr: Latent, batch: Batch, format: Format | None) -> indexer.Queries:
+        q = self.wq_b(qr).reshape(len(qr), -1, self.spec.config.index_head_dim)
+        return index_row(q, batch.rotations[True], format)
 
     def extend(
         self, x: Hidden, qr: Latent, batch: Batch, state: CompressorState | None

@@ -21,6 +21,7 @@ from dsv4_jax.model import batch as batches
 from dsv4_jax.model import spread
 from dsv4_jax.model.batch import Batch, Spans
 from dsv4_jax.model.block import MTP, Block
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.hyper import HyperHead
 from dsv4_jax.model.weights import Dense, Norm, Spec
 from dsv4_jax.ops import dispatch
@@ -31,7 +32,7 @@ from dsv4_jax.sharding import mesh as meshes
 Logits = Float32[Array, "b s vocab"]
 
 
-class Model(nnx.Module):
+class Model(Module):
     """DeepSeek-V4 with random weights. `load` makes one from a checkpoint.
 
     Args:
@@ -123,6 +124,9 @@ class Model(nnx.Module):
             streams = streams[np.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
         logits = _logits(self.hc_head, self.norm, self.head, streams, after._failed)
         return logits[:, 0] if last_only else logits, dataclasses.replace(after, _layers=layers)
+
+    def _summary(self) -> str:
+        return f"{len(self.layers)} layers in {self.spec.numerics.name} numerics"
 
     def _of_sequences(self, tokens: Any, segment_ids: Any, mtp: bool) -> Logits:
         given = self._whole_sequences(tokens, segment_ids)

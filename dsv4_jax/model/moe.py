@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from dsv4_jax.formats.blocks import FP8_WEIGHTS, MXFP4, Format
+from dsv4_jax.model.display import Module
 from dsv4_jax.model.weights import Dense, Frozen, Linear, Spec
 from dsv4_jax.ops import moe
 from dsv4_jax.ops.common import einsum
@@ -18,7 +19,7 @@ from dsv4_jax.sharding.mesh import EXPERT, TENSOR
 Hidden = Float[Array, "t hidden"]
 
 
-class Gate(nnx.Module):
+class Gate(Module):
     """Chooses experts by token id if `hashed`, and else by score. Scores weigh them either way."""
 
     def __init__(self, spec: Spec, hashed: bool, rngs: nnx.Rngs) -> None:
@@ -43,7 +44,7 @@ class Gate(nnx.Module):
         return einsum("ti,ei->te", x, self.weight[...])
 
 
-class _SwiGLU(nnx.Module):
+class _SwiGLU(Module):
     def __init__(self, spec: Spec, stack: tuple[int, ...], format: Format, rngs: nnx.Rngs) -> None:
         self.spec, hidden, inner = spec, spec.config.hidden_size, spec.config.moe_intermediate_size
         self.w1 = Linear(spec, (*stack, inner, hidden), rngs, format)
@@ -79,7 +80,7 @@ class RoutedExperts(_SwiGLU):
         return local.total(local.total_of_own(y, EXPERT), TENSOR)
 
 
-class MoE(nnx.Module):
+class MoE(Module):
     def __init__(self, spec: Spec, hashed: bool, rngs: nnx.Rngs) -> None:
         self.gate = Gate(spec, hashed, rngs)
         self.experts = RoutedExperts(spec, rngs)
@@ -89,5 +90,5 @@ class MoE(nnx.Module):
         """Tokens that are not `real` go to no routed expert."""
         routing = self.gate(x, tokens)
         if real is not None:
-            routing = routing._replace(experts=jnp.where(real[:, None], routing.experts, -1))
+            routing = Routing(jnp.where(real[:, None], routing.experts, -1), routing.weights)
         return (self.experts(x, routing) + self.shared_experts(x)).astype(x.dtype)

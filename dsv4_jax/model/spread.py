@@ -50,9 +50,8 @@ def _own_queries(batch: Batch, axes: tuple[str, ...]) -> Batch:
     own = functools.partial(jax.tree.map, lambda x: local.own(x, *axes))
     window = dataclasses.replace(batch.window, reach=own(batch.window.reach))
     groups = {ratio: x._replace(reach=own(x.reach)) for ratio, x in batch.groups.items()}
-    return dataclasses.replace(
-        batch, real=own(batch.real), rotations=own(batch.rotations), window=window, groups=groups, split=axes
-    )
+    shares = {name: own(getattr(batch, name)) for name in ("real", "positions", "rotations")}
+    return dataclasses.replace(batch, **shares, window=window, groups=groups, split=axes)
 
 
 def _context_share(batch: Batch) -> Batch:

@@ -16,6 +16,7 @@ from dsv4_jax.config import Config
 from dsv4_jax.formats import blocks
 from dsv4_jax.formats.blocks import FP8_WEIGHTS, Format, Packed
 from dsv4_jax.formats.numerics import Numerics
+from dsv4_jax.model.display import Module
 from dsv4_jax.ops import linear
 from dsv4_jax.ops.common import einsum, norm
 
@@ -59,7 +60,7 @@ def stored_scales(config: Config, scales: Array) -> Array:
     return jax.lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
 
 
-class Norm(nnx.Module):
+class Norm(Module):
     def __init__(self, spec: Spec, width: int) -> None:
         self.eps = spec.config.rms_norm_eps
         self.weight = nnx.Param(jnp.ones(width, spec.numerics.dtype))
@@ -68,7 +69,7 @@ class Norm(nnx.Module):
         return norm(x, self.weight[...], self.eps)
 
 
-class Adapter(nnx.Module):
+class Adapter(Module):
     """LoRA: the linear that holds this has `gain · b a` added to its weight."""
 
     def __init__(self, a: Float[Array, "rank in"], b: Float[Array, "out rank"], gain: float) -> None:
@@ -81,7 +82,7 @@ class Adapter(nnx.Module):
         return jax.lax.collapse(einsum("...gr,gor->...go", low, runs), -2)
 
 
-class Adaptable(nnx.Module):
+class Adaptable(Module):
     lora: Adapter | None
 
     def _adapted(self, y: Float[Array, "... out"], x: Float[Array, "... groups in"]) -> Float[Array, "... out"]:
@@ -118,6 +119,10 @@ class Linear(Adaptable):
             self.scale = Frozen(stored_scales(spec.config, packed.scales))
         else:
             self.weight = nnx.Param(blocks.dequantize(packed, spec.numerics.dtype))
+
+    def _summary(self) -> str:
+        packed = self.spec.numerics.packed
+        return f"{list(self.matrix.shape)} in {self.format}" if packed else f"saved in {self.format}"
 
     @property
     def matrix(self) -> linear.Weight:

@@ -49,8 +49,8 @@ class Style(NamedTuple):
     eps: float
 
 
-def _pool(x: Inputs, ring: Store | None) -> Float32[Array, "groups d"]:
-    """Σ value · softmax(gate + ape) over a group's members, for each channel.
+def members(x: Inputs, ring: Store | None) -> tuple[Float32[Array, "groups span d"], Float32[Array, "groups span d"]]:
+    """Their values, and their shares of each channel of the row: softmax(gate + ape) over the group.
 
     Where a group spans twice its ratio, the earlier tokens give their first d channels and the later their last d.
     """
@@ -60,13 +60,14 @@ def _pool(x: Inputs, ring: Store | None) -> Float32[Array, "groups d"]:
     if overlap == 2:
         values, gates = (jnp.concatenate([v[:, :ratio, :d], v[:, ratio:, d:]], 1) for v in (values, gates))
     gates = jnp.where(x.members[..., None] >= 0, gates, -1e30)  # Finite, as a spare group has no member.
-    return (jax.nn.softmax(gates, axis=1) * values).sum(axis=1)
+    return values, jax.nn.softmax(gates, axis=1)
 
 
 @functools.partial(jax.jit, static_argnames="style")
 def golden(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "groups d"] | Store:
     """The rows; or, with a cache, its pages with the rows written."""
-    rows = norm(_pool(x, cached.ring if cached else None).astype(x.weight.dtype), x.weight, style.eps)
+    values, shares = members(x, cached.ring if cached else None)
+    rows = norm((shares * values).sum(axis=1).astype(x.weight.dtype), x.weight, style.eps)
     rows = (index_row if style.for_indexer else attention_row)(rows, x.rotation, style.format)
     return cached.pages.put(cached.slots, rows) if cached else rows
 

@@ -10,12 +10,8 @@ from dsv4_jax.sharding import local
 from dsv4_jax.sharding.mesh import CONTEXT
 
 
-def _counts(experts: Int[Array, "t k"], number: int, real: Bool[Array, " t"]) -> Int[Array, "t experts"]:
+def counts(experts: Int[Array, "t k"], number: int, real: Bool[Array, " t"]) -> Int[Array, "t experts"]:
     return (experts[:, :, None] == jnp.arange(number)).sum(axis=1) * real[:, None]
-
-
-def load(gate: Gate, x: Hidden, tokens: Int[Array, " t"], real: Bool[Array, " t"]) -> Int[Array, " experts"]:
-    return _counts(gate(x, tokens).experts, gate.spec.config.n_routed_experts, real).sum(axis=0)
 
 
 def imbalance(gate: Gate, x: Hidden, sequence: Int[Array, " t"], real: Bool[Array, " t"]) -> Float32[Array, ""]:
@@ -25,9 +21,9 @@ def imbalance(gate: Gate, x: Hidden, sequence: Int[Array, " t"], real: Bool[Arra
     """
     logits, k = gate._logits(x), gate.spec.config.num_experts_per_tok
     experts = logits.shape[1]
-    chosen = _counts(moe.best_experts(logits, jnp.zeros(experts), k, gate.spec.backend), experts, real)
-    counts = _of_own_sequence(chosen, sequence)
-    return (experts * counts / jnp.maximum(counts.sum(axis=1, keepdims=True), 1) * moe.shares(logits)).sum()
+    chosen = counts(moe.best_experts(logits, jnp.zeros(experts), k, gate.spec.backend), experts, real)
+    totals = _of_own_sequence(chosen, sequence)
+    return (experts * totals / jnp.maximum(totals.sum(axis=1, keepdims=True), 1) * moe.shares(logits)).sum()
 
 
 def _of_own_sequence(counts: Int[Array, "t experts"], sequence: Int[Array, " t"]) -> Int[Array, "t experts"]:

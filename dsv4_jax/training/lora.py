@@ -42,7 +42,7 @@ def _linears(model: Model) -> Iterator[tuple[str, Any]]:
 def _copy(model: Model, adapted: bool) -> Model:
     if not isinstance(model, Model):
         raise ValueError(f"expected a Model, got {type(model).__name__}")
-    if (model.layers[0].attn.wq_a.lora is not None) != adapted:
+    if bool(parameters.adapters(model)) != adapted:
         raise ValueError("the model has no adapters" if adapted else "the model has adapters already: merge_lora first")
     return parameters.copy(model)
 
@@ -95,8 +95,7 @@ def merge_lora(model: Model) -> Model:
 
 def save_lora(model: Model, file: str | os.PathLike[str]) -> None:
     """Writes the adapters alone."""
-    adapter = _copy(model, adapted=True).layers[0].attn.wq_a.lora
-    assert adapter is not None
+    adapter = parameters.adapters(_copy(model, adapted=True))[0]
     values: dict[str, Array] = parameters.values(model)
     tensors = {name: (value.shape, value.dtype) for name, value in values.items()}
     data = [on_host(value) for value in values.values()]

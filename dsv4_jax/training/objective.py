@@ -16,6 +16,7 @@ from dsv4_jax.model import spread
 from dsv4_jax.model.block import Block
 from dsv4_jax.model.indexer import Indexer
 from dsv4_jax.model.model import Model, flatten, following
+from dsv4_jax.model.moe import MoE
 from dsv4_jax.model.weights import Dense
 from dsv4_jax.ops.common import map_chunks
 from dsv4_jax.ops.hyper import Residual, Streams
@@ -79,16 +80,17 @@ def cross_entropy(
 
 @functools.partial(jax.jit, static_argnames="recall")
 def _layer(layer: Block, run: Any, recall: bool) -> tuple[tuple[Residual, Any], Metrics]:
-    untrained = Indexer(layer.spec, nnx.Rngs(0)) if recall and layer.attn.indexer else None
+    untrained = Indexer(layer.spec, nnx.Rngs(0)) if recall and layer.indexer else None
     return local.per_device(layer.spec.mesh, _own_share, layer, run, untrained)
 
 
 def _own_share(layer: Block, run: Any, untrained: Indexer | None) -> tuple[tuple[Residual, Any], Metrics]:
     residual, tokens, batch, sequence, picks = run
-    residual, _, (attended, routed, picks) = layer.extend(residual, tokens, [batch], None, picks)
-    gate, own = layer.ffn.gate, layer.attn.indexer
-    sums = {"expert_load": balance.load(gate, routed, tokens, batch.real)}
-    if not gate.hashed:
+    residual, _, (attended, routed, picks, *_) = layer.extend(residual, tokens, [batch], None, picks)
+    own, experts = layer.indexer, layer.spec.config.n_routed_experts
+    chosen = layer.ffn.gate(routed, tokens).experts if isinstance(layer.ffn, MoE) else jnp.full((len(tokens), 1), -1)
+    sums = {"expert_load": balance.counts(chosen, experts, batch.real).sum(axis=0)}
+    if gate := layer.balanced_gate:
         sums["balance"] = balance.imbalance(gate, routed, sequence, batch.real)
     if attended is not None and own is not None:
         sums["indexer"] = indexer.divergence(own, attended, batch)

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from dsv4_jax.checkpoint import names
 from dsv4_jax.model.model import Model
+from dsv4_jax.model.weights import Adapter
 
 Values = dict[str, Array]
 
@@ -19,6 +20,10 @@ def key(path: names.Path) -> str:
 
 def values(model: Model, kind: type = nnx.Param) -> Values:
     return {key(path): variable.get_value() for path, variable in names.variables(model) if isinstance(variable, kind)}
+
+
+def adapters(model: Model) -> list[Adapter]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, Adapter)]
 
 
 def copy(model: Model) -> Model:

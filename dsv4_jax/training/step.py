@@ -56,8 +56,8 @@ def _part(values: Values, part: str) -> Values:
 def biases(model: Model) -> dict[str, int]:
     """The routers' biases that training moves, each with the number of its layer. Under adapters they stay."""
     layers = [(f"layers.{i}", layer) for i, layer in enumerate(model.layers)] + [("mtp.0", m) for m in model.mtp][:1]
-    adapted = model.layers[0].attn.wq_a.lora is not None
-    return {f"{at}.ffn.gate.bias": i for i, (at, layer) in enumerate(layers) if not (layer.ffn.gate.hashed or adapted)}
+    adapted = parameters.adapters(model)
+    return {f"{at}.ffn.gate.bias": i for i, (at, layer) in enumerate(layers) if layer.balanced_gate and not adapted}
 
 
 def train_step(

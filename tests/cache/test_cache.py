@@ -20,7 +20,7 @@ def feed(model, cache, tokens, *cuts):
     logits = [[], []]
     for cut in cuts:
         lengths, starts = np.broadcast_to(cut, 2), np.asarray(cache.lengths)
-        chunk = np.full((2, 1 if lengths.max() == 1 else WIDTH), -1)
+        chunk = np.full((2, min(width for width in (1, 16, WIDTH) if width >= lengths.max())), -1)
         for row in range(2):
             chunk[row, : lengths[row]] = tokens[row, starts[row] :][: lengths[row]]
         new, cache = model.extend(chunk, cache, lengths)

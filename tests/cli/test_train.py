@@ -1,6 +1,4 @@
-import dataclasses
 import json
-import os
 import subprocess
 import sys
 import time
@@ -9,23 +7,7 @@ import jax
 import pytest
 
 import dsv4_jax as dsv4
-from tests.training.small import CONFIG
-
-OPTIONS = "--length", 32, "--batch", 2, "--learning-rate", 0.01, "--no-remat", "--validation", 0.1
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("train")
-    records = [{"prompt": f"{n} and {n} are", "completion": f" {2 * n}, of course."} for n in range(60)]
-    (folder / "sums.jsonl").write_text("\n".join(map(json.dumps, records)))
-    (folder / "config.json").write_text(dataclasses.replace(CONFIG, num_nextn_predict_layers=0)._to_json())
-    return folder
-
-
-def command(inputs, out, *more):
-    source = inputs / "sums.jsonl", "--config", inputs / "config.json", "--steps", 24, "--save-every", 4
-    return "train", *source, "--validate-every", 12, *OPTIONS, "-o", inputs / out, *more
+from tests.training.small import OPTIONS, command, log
 
 
 @pytest.fixture
@@ -35,10 +17,6 @@ def trained(run, inputs):
         code, out, _ = run(*command(inputs, "whole"))
         assert code == 0 and "Exported: validation loss" in out
     return inputs / "whole"
-
-
-def log(folder):
-    return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]
 
 
 def test_a_run_learns_logs_and_exports_what_it_trained(trained):
@@ -52,8 +30,7 @@ def test_a_run_learns_logs_and_exports_what_it_trained(trained):
 
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_losses(run, inputs, trained):
     arguments, folder = command(inputs, "killed"), inputs / "killed"
-    cache = {"JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir}
-    with subprocess.Popen([sys.executable, "-m", "dsv4_jax", *map(str, arguments)], env=os.environ | cache) as process:
+    with subprocess.Popen([sys.executable, "-m", "dsv4_jax", *map(str, arguments)]) as process:
         while process.poll() is None and not any(folder.glob("checkpoints/[12][0-9].*tmp*")):
             time.sleep(0.001)
         process.kill()

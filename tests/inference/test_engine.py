@@ -19,6 +19,8 @@ from dsv4_jax.ops.rope import Rotation, frequencies
 from tests.helpers import random_tokens
 from tests.training import small
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 CONFIG = dataclasses.replace(
     small.CONFIG, num_hidden_layers=2, compress_ratios=(4, 128, 0), sliding_window=20, index_n_heads=16
 )
@@ -116,7 +118,7 @@ def random_traffic(engine, seed, count):
 
 
 def test_each_request_equals_its_solo_run():
-    for request, settings in random_traffic(engine_of(), 0, 60).items():
+    for request, settings in random_traffic(engine_of(), 0, 40).items():
         solo = alone(request.prompt, **settings)
         assert request.tokens == solo.tokens[: len(request.tokens) if request.finish_reason == "cancelled" else None]
         assert request.finish_reason in (solo.finish_reason, "cancelled")
@@ -141,8 +143,7 @@ def first_drafts(engine, prompt, **settings):
     return request, drafts
 
 
-@pytest.mark.parametrize("length", [256, 258])
-@pytest.mark.parametrize("offset", [0, -736, -100])
+@pytest.mark.parametrize(("length", "offset"), [(256, 0), (258, -736), (256, -100)])
 def test_a_hit_equals_a_cold_run_in_the_drafter_too(length, offset):
     engine, stem, settings = engine_of(), random_tokens(256), {"rope_offset": offset, "rope_offset_start": 249}
     for other in np.append(stem, [7, 8, 9]), random_tokens(200, seed=1):

@@ -9,52 +9,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.pallas.mosaic_gpu import primitives
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-from jax._src.state.primitives import swap_p
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-
-
-def _store(acc, value):
-    swap_p.bind(acc, value, tree=jax.tree.structure(()))
-
-
-def _wgmma(acc, a, b):
-    """The interpreter's own takes no register operand, and hides its reads from the race detector."""
-    a, b = (x[...].astype(acc.dtype) for x in (a, b))
-    plgpu.commit_smem()  # The real reads need no fence before a TMA copy overwrites what they read.
-    _store(acc, acc[...] + jnp.matmul(a, b))
-
-
-def _shared_only(check):
-    """Accumulators are private, but the interpreter reuses their names from block to block."""
-    registers = list(plgpu.MemorySpace).index(plgpu.MemorySpace.REGS)
-
-    def checked(self, thread, clock, buffer_key, *args, **kwargs):
-        if getattr(buffer_key, "memory_space_id", None) != registers:
-            check(self, thread, clock, buffer_key, *args, **kwargs)
-
-    return checked
-
-
-@contextlib.contextmanager
-def interpreted():
-    """Trace and run inside this. Fails on a race."""
-    detector = gpu_callbacks.GPURaceDetectionState
-    checks = {name: _shared_only(getattr(detector, name)) for name in ("check_read", "check_write")}
-    with (
-        jax.default_device(jax.devices("cpu")[0]),
-        mock.patch.object(primitives, "wgmma_accumulator_store", _store),
-        mock.patch.object(plgpu, "wgmma", _wgmma),
-        mock.patch.multiple(detector, **checks),
-        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-        target.interpreter(True),
-    ):
-        yield
-        jax.effects_barrier()
-    assert not gpu_callbacks.get_races().races_found
+from pallas_kernels.interpreter import interpreted
 
 
 def compile_for_h100(function, *args):

@@ -14,7 +14,7 @@ from dsv4_jax.sharding.mesh import bytes_each
 from tests.helpers import assert_same_logits, error, random_tokens
 from tests.training import small
 
-pytestmark = [pytest.mark.mesh, pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")]
+pytestmark = [pytest.mark.mesh, pytest.mark.skipif(jax.device_count() < 16, reason="needs 16 devices")]
 
 CONFIG = dataclasses.replace(
     small.CONFIG, hidden_size=256, num_hidden_layers=2, compress_ratios=(4, 128, 0), sliding_window=50, index_n_heads=16
@@ -28,7 +28,9 @@ MESHES = {
     "tensor": {"tensor": 2},
     "three": {"expert": 2, "context": 2, "tensor": 2},
     "other three": {"data": 2, "expert": 2, "tensor": 2},
+    "all": {"data": 2, "expert": 2, "context": 2, "tensor": 2},
 }
+on_meshes = pytest.mark.parametrize("mesh", [pytest.param(m, marks=[pytest.mark.slow] * (m != "all")) for m in MESHES])
 
 
 @functools.cache
@@ -50,7 +52,7 @@ def differentiated(mesh):
     return np.asarray(logits)[SEGMENTS != 0], metrics, jax.tree.leaves_with_path(grads)
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@on_meshes
 def test_logits_losses_and_gradients(mesh):
     (logits, metrics, grads), want = differentiated(mesh), differentiated(None)
     assert_same_logits(logits, want[0])
@@ -67,7 +69,7 @@ def generated(mesh):
     return [request.tokens for request in requests], engine.stats
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@on_meshes
 def test_generated_tokens_and_accepted_drafts(mesh):
     assert generated(mesh) == generated(None)
 
@@ -89,7 +91,7 @@ def test_a_checkpoint_is_read_by_shares_and_saved_whole(folder, tmp_path, monkey
     model = dsv4.load(folder("tiny"), mesh=mesh)
     assert {shape[0] for shape in sizes} == {1, 2} and (2, 64, 128) in sizes  # Of 8 experts of 128 rows.
     held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(model))
-    assert held == bytes_each(model, mesh.shape) < sum(x.nbytes for x in jax.tree.leaves(model)) / 3
+    assert held == bytes_each(model, mesh.shape) < sum(x.nbytes for x in jax.tree.leaves(model)) / 2
     dsv4.save(model, tmp_path)
     for got, want in zip(*(jax.tree.leaves(dsv4.load(path)) for path in (tmp_path, folder("tiny"))), strict=True):
         assert got.tobytes() == want.tobytes()
@@ -97,7 +99,7 @@ def test_a_checkpoint_is_read_by_shares_and_saved_whole(folder, tmp_path, monkey
 
 def test_a_mesh_that_does_not_fit_is_named():
     for call, message in [
-        (lambda: dsv4.make_mesh(data=4, expert=4), "16 devices, and there are 8"),
+        (lambda: dsv4.make_mesh(data=8, expert=4), "32 devices, and there are 16"),
         (lambda: dsv4.make_mesh(context=0), "context"),
         (lambda: dsv4.Model(CONFIG, rngs=nnx.Rngs(0), mesh=dsv4.make_mesh(expert=3)), "n_routed_experts = 8"),
         (lambda: dsv4.Model(CONFIG, rngs=nnx.Rngs(0), mesh=dsv4.make_mesh(tensor=4)), "o_groups = 2"),

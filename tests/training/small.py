@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 import jax
 import numpy as np
@@ -32,3 +33,15 @@ def model(numerics="exact", mtp=True, frozen_experts=False):
     """Not to be changed."""
     config = dataclasses.replace(CONFIG, num_nextn_predict_layers=int(mtp))
     return jax.jit(lambda: dsv4.Model(config, rngs=nnx.Rngs(0), numerics=numerics, frozen_experts=frozen_experts))()
+
+
+OPTIONS = "--length", 32, "--batch", 2, "--learning-rate", 0.01, "--no-remat", "--validation", 0.1
+
+
+def command(inputs, out, *more):
+    source = inputs / "sums.jsonl", "--config", inputs / "config.json", "--steps", 24, "--save-every", 4
+    return "train", *source, "--validate-every", 12, *OPTIONS, "-o", inputs / out, *more
+
+
+def log(folder):
+    return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]

@@ -83,7 +83,7 @@ def test_the_balance_loss_ignores_the_bias_and_the_load_does_not():
         f = 8 / (3 * len(own)) * np.bincount(np.argsort(-own)[:, :3].ravel(), minlength=8)
         want += len(own) * f @ (own / own.sum(axis=1, keepdims=True)).mean(axis=0)
     assert balance.imbalance(gate, x, sequence, real) == pytest.approx(want, rel=1e-5)
-    assert balance.load(gate, x, sequence, real).tolist() == [0] * 5 + [17] * 3
+    assert balance.counts(gate(x, sequence).experts, 8, real).sum(axis=0).tolist() == [0] * 5 + [17] * 3
 
 
 @pytest.mark.parametrize("frozen_experts", [False, True])

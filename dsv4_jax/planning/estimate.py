@@ -1,0 +1,50 @@
+"""The bytes that a job needs on each device.
+
+What stays there is counted from its shapes. What a step needs besides is a formula, whose factors were set against the
+compiler's figures in tests/planning.
+"""
+
+import math
+
+from dsv4_jax import _checks
+from dsv4_jax.model.model import Model
+from dsv4_jax.planning.job import Job
+from dsv4_jax.sharding.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each
+
+
+def estimate(job: Job) -> dict[str, int]:
+    model = job.model()
+    parts = {"weights": bytes_each(model, job.axes)}
+    if job.mode == "generate":
+        return parts | {"cache": _checks.bytes_of(job.cache(model)), "step": _generating(job, model)}
+    state = job.state(model)
+    optimizer = bytes_each((state._masters, state._optimizers), job.axes)
+    return parts | {"optimizer": optimizer, "step": _training(job, model, bytes_each(state._masters, job.axes))}
+
+
+def _gathered(job: Job, model: Model) -> int:
+    """The largest layer, if the data axis splits it."""
+    return max(bytes_each(layer, job.axes | {DATA: 1}) for layer in model.layers) * (job.axes[DATA] > 1)
+
+
+def _queries(job: Job) -> int:
+    """Bytes a token."""
+    return 2 * job.config.num_attention_heads * job.config.head_dim // job.axes[TENSOR]
+
+
+def _pairs(job: Job) -> int:
+    """Bytes of one row for each expert of each token that visits a device, for each token of its own."""
+    return 2 * job.config.hidden_size * job.config.num_experts_per_tok * job.axes[EXPERT]
+
+
+def _generating(job: Job, model: Model) -> int:
+    tokens = (job.engine.chunk + job.batch) / math.prod(job.axes[axis] for axis in TOKENS)
+    logits = 4 * (job.batch + job.engine.prompts) * job.config.vocab_size
+    return round(tokens * max(5 * _queries(job), 3 * _pairs(job)) + logits + _gathered(job, model))
+
+
+def _training(job: Job, model: Model, masters: int) -> int:
+    c, rows = job.config, -(-job.batch // job.accumulation // math.prod(job.axes[axis] for axis in ROWS))
+    tokens = rows * -(-job.length // job.axes[CONTEXT])
+    kept = 2 * (c.hc_mult + 1) * c.hidden_size * len(c.compress_ratios)  # Each layer's input.
+    return round(tokens * (kept + 10 * _queries(job) + 3 * _pairs(job)) + masters + _gathered(job, model))

@@ -1,0 +1,3 @@
+"""Private: looking inside a model, and comparing results."""
+
+__all__: list[str] = []

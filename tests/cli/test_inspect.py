@@ -1,0 +1,50 @@
+import json
+import os
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo
+
+from dsv4_jax.checkpoint import shards
+
+
+def data_bytes(folder):
+    files = list(folder.glob("*.safetensors"))
+    return sum(f.stat().st_size - 8 - int.from_bytes(f.read_bytes()[:8], "little") for f in files)
+
+
+@pytest.mark.parametrize("case", ["tiny", "tiny_base"])
+def test_a_folder_is_described_from_its_headers(run, folder, monkeypatch, case):
+    monkeypatch.delattr(shards, "read")
+    found = json.loads(run("inspect", folder(case), "--json")[1])
+    assert found["bytes"] == data_bytes(folder(case)) == sum(own["bytes"] for own in found["formats"].values())
+    assert [layer["ratio"] for layer in found["layers"]] == [0, 4, 128, 4, 0]
+    assert any("FP4" in name for name in found["formats"]) == (case == "tiny")
+
+
+def test_flash_has_its_published_size(run):
+    found = json.loads(run("inspect", "--preset", "flash", "--json")[1])
+    assert round((found["parameters"] - found["layers"][-1]["parameters"]) / 1e9) == 284
+    assert round(found["active_parameters"] / 1e9) == 13 and round(found["bytes"] / 1e9) == 160
+    assert found["cache"]["bytes_a_token"] == 21 * (584 + 68) / 4 + 20 * 584 / 128
+    assert {"attention", "indexer", "moe"} <= {choice["op"] for choice in found["kernels"]["decode"]}
+
+
+def test_of_a_hub_id_no_shard_is_downloaded(run, folder, monkeypatch):
+    def download(_, file):
+        assert file.endswith(".json")
+        return folder("tiny") / file
+
+    def header(_, file):
+        entries = shards.read_header(folder("tiny") / file).items()
+        tensors = {name: TensorInfo(x.dtype, list(x.shape), (0, x.size)) for name, x in entries}
+        return SafetensorsFileMetadata({}, tensors)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
+    assert run("inspect", "someone/tiny") == run("inspect", folder("tiny"))
+
+
+def test_a_damaged_shard_is_named(run, copy):
+    os.truncate(shard := min(copy.glob("*.safetensors")), 1000)
+    assert f"{shard} is cut short" in run("inspect", copy)[0]

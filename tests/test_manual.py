@@ -1,0 +1,64 @@
+"""The notebooks, the docs' samples and the installed package, as a user runs them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from tests.training.small import command
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+def test_a_notebook_runs_and_draws_the_pictures_that_it_is_committed_with(file):
+    def pictures():
+        return sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
+
+    notebook = nbformat.read(file, 4)
+    committed = pictures()
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    assert pictures() == committed > 0
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.stem)
+def test_a_pages_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(samples(page)), page, "exec"), {"__name__": "sample"})
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGES, ROOT / "notebooks/README.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_package_generates_and_trains_outside_the_checkout(way, inputs, tmp_path):
+    """With the newest versions of its dependencies. The git URL installs the last commit."""
+    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV", "UV_PYTHON")}
+
+    def run(*words):
+        return subprocess.check_output(list(map(str, words)), cwd=tmp_path, env=env, text=True)
+
+    run(uv := shutil.which("uv"), "venv", "--python", sys.executable)
+    if way == "wheel":
+        run(uv, "build", ROOT, "--out-dir", tmp_path)
+    run(uv, "pip", "install", next(tmp_path.glob("*.whl")) if way == "wheel" else f"git+{ROOT.as_uri()}")
+    assert "):\n    " in run(".venv/bin/dsv4", "generate", "def main(")
+    assert "Exported: validation loss" in run(".venv/bin/dsv4", *command(inputs, way))
