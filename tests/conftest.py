@@ -20,6 +20,7 @@ import functools
 import gc
 import json
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -39,6 +40,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("whole_gpu") and item.config.option.markexpr != "whole_gpu":
         pytest.skip("runs alone: pytest -m whole_gpu")
+
+
+@pytest.fixture(autouse=True)
+def _few_mappings():
+    """Each compiled loop is mapped apart, and Linux allows a process 65,530 mappings."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

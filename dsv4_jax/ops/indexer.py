@@ -15,7 +15,7 @@ from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum, map_chunks, map_tokens
 from dsv4_jax.ops.keys import Keys, row_numbers
 
-_SCORE_BYTES = 1 << 29
+SCORE_BYTES = 1 << 29
 """The most that the kernels' scores take at a time."""
 
 Queries = Float[Array, "t heads d"]
@@ -109,7 +109,7 @@ def kernel(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | No
         return top_k.top_k(cast(Any, score)(q, weights, *tables, start, count, width), count, k)
 
     ranges = keys.start.astype(jnp.int32), keys.count.astype(jnp.int32)
-    return map_chunks(select, max(1, _SCORE_BYTES // (2 * width)), q, weights, *ranges)
+    return map_chunks(select, max(1, SCORE_BYTES // (2 * width)), q, weights, *ranges)
 
 
 @functools.cache

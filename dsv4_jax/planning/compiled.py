@@ -13,6 +13,13 @@ from dsv4_jax.sharding.mesh import AXES, mesh_of, specs_of
 from dsv4_jax.training.step import train_step
 from pallas_kernels import target
 
+# The machine code is never run. Above 80% of the memory, XLA would look at length for values to compute again.
+_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_disable_hlo_passes": "rematerialization",
+}
+
 
 def lowered(job: Job) -> jax.stages.Lowered:
     try:
@@ -39,7 +46,7 @@ def lowered(job: Job) -> jax.stages.Lowered:
 
 def compiled_bytes(job: Job) -> int:
     """On each device: the arguments, the results that do not take an argument's place, and all between."""
-    memory = lowered(job).compile().memory_analysis()
+    memory = lowered(job).compile(_OPTIONS).memory_analysis()
     assert memory is not None
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes

@@ -1,13 +1,15 @@
 """The bytes that a job needs on each device.
 
-What stays there is counted from its shapes. What a step needs besides is a formula, whose factors were set against the
-compiler's figures in tests/planning.
+What stays there is counted from its shapes. What a step needs besides is a formula, which tests/cli/test_plan.py
+holds against the compiler's figures.
 """
 
 import math
 
 from dsv4_jax import _checks
+from dsv4_jax.cache.state import PAGE
 from dsv4_jax.model.model import Model
+from dsv4_jax.ops.indexer import SCORE_BYTES
 from dsv4_jax.planning.job import Job
 from dsv4_jax.sharding.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each
 
@@ -40,11 +42,14 @@ def _pairs(job: Job) -> int:
 def _generating(job: Job, model: Model) -> int:
     tokens = (job.engine.chunk + job.batch) / math.prod(job.axes[axis] for axis in TOKENS)
     logits = 4 * (job.batch + job.engine.prompts) * job.config.vocab_size
-    return round(tokens * max(5 * _queries(job), 3 * _pairs(job)) + logits + _gathered(job, model))
+    widened = 2 * job.engine.prompt_pages * PAGE // 4 * job.config.head_dim
+    attending = 5 * tokens * _queries(job) + widened + min(tokens * job.length / 2, SCORE_BYTES)
+    return round(max(attending, 3 * tokens * _pairs(job)) + logits + _gathered(job, model))
 
 
 def _training(job: Job, model: Model, masters: int) -> int:
     c, rows = job.config, -(-job.batch // job.accumulation // math.prod(job.axes[axis] for axis in ROWS))
     tokens = rows * -(-job.length // job.axes[CONTEXT])
     kept = 2 * (c.hc_mult + 1) * c.hidden_size * len(c.compress_ratios)  # Each layer's input.
-    return round(tokens * (kept + 10 * _queries(job) + 3 * _pairs(job)) + masters + _gathered(job, model))
+    gradients = masters // 2 + masters * (job.accumulation > 1)  # In bfloat16, and their sum in float32.
+    return round(tokens * (kept + 10 * _queries(job) + 3 * _pairs(job)) + gradients + _gathered(job, model))

@@ -81,6 +81,7 @@ def test_chat(run, saved, model):
     assert (result["tokens"], result["reasoning"], result["answer"]) == (want, tokenizer.decode(want), "")
 
 
+@pytest.mark.slow
 def test_the_demo_is_the_default_and_its_drafts_are_accepted(run):
     result = json.loads(run("generate", "def main(", "--draft-tokens", 1, "--stop", "\n\n", "--json")[1])
     assert "):\n    " in result["text"]

@@ -125,6 +125,7 @@ def test_each_request_equals_its_solo_run():
         assert distance(request, model_of(), **settings).max(initial=0) < 1e-4
 
 
+@pytest.mark.slow
 def test_on_the_packed_cache_log_probabilities_are_those_of_one_pass():
     requests, model = random_traffic(engine_of(numerics="release"), 0, 40), model_of("release")
     distances = [distance(request, model, **settings) for request, settings in requests.items()]

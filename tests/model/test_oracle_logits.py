@@ -8,7 +8,8 @@ from flax import nnx
 import dsv4_jax as dsv4
 from tests.helpers import arrays, error
 
-SMALL = [(case, mode, "auto") for case in ("tiny", "tiny_base") for mode in ("exact", "release")]
+SMALL = [("tiny", "exact", "auto"), ("tiny", "release", "auto"), ("tiny_base", "exact", "auto")]
+SMALL.append(pytest.param("tiny_base", "release", "auto", marks=pytest.mark.slow))
 WIDE = [
     pytest.param("wide", mode, backend, marks=pytest.mark.gpu)
     for mode, backend in (("exact", "xla"), ("release", "xla"), ("release", "pallas"))

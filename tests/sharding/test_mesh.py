@@ -74,6 +74,7 @@ def test_generated_tokens_and_accepted_drafts(mesh):
     assert generated(mesh) == generated(None)
 
 
+@pytest.mark.slow
 def test_shares_shorter_than_a_window_under_set_mesh():
     tokens = TOKENS[:1, :29]
     with jax.set_mesh(mesh := dsv4.make_mesh(context=8)):

@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+# The compiler's GB for each GPU, by `dsv4 plan --compile` with jax 0.11.2.
+COMPILED = {
+    "--layers 4 --mesh expert=2,tensor=2 --batch 16 --length 8192": 5.57,
+    "--layers 4 --mesh expert=2,context=2 --mode lora --batch 2 --length 8192": 14.58,
+    "--layers 3 --mesh data=2,expert=4 --mode qat --batch 8 --length 2048": 43.25,
+    "--mesh expert=4 --batch 16 --length 32768": 51.28,
+}
+
+
+@pytest.mark.parametrize("job", COMPILED)
+def test_the_estimate_is_close_to_the_compilers_figure(run, job):
+    result = json.loads(run("plan", *job.split(), "--json")[1])
+    assert result["fits"] and result["bytes"]["total"] / 1e9 == pytest.approx(COMPILED[job], rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_step_compiles_for_four_h100s_with_the_kernels(run):
+    job = next(iter(COMPILED))
+    sizes = json.loads(run("plan", *job.split(), "--json", "--compile")[1])["bytes"]
+    assert sizes["total"] == pytest.approx(sizes["compiler"], rel=0.15)
+
+
+def test_what_does_not_fit_is_said(run):
+    assert "does not fit 1 × H100" in run("plan", "--layers", 24)[1]
+    for arguments, message in [
+        (("--mesh", "experts=4"), "as in expert=4,tensor=2"),
+        (("--mesh", "data=2,data=2"), "as in expert=4,tensor=2"),
+        (("--mesh", "expert = 3"), "must divide n_routed_experts"),
+        (("--mode", "train"), "lora"),
+        (("--length", 2**21), "1048576"),
+        (("--gpu", "a100"), "h200"),
+    ]:
+        assert message in run("plan", *arguments)[0]
