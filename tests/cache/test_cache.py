@@ -69,7 +69,7 @@ def test_a_reused_slot_is_fresh(exact, cache):
     check(exact, cache.truncate([0, 0]), TOKENS, 3, *[1] * 6)
 
 
-@pytest.mark.parametrize("prefix", [6, 126, 250])
+@pytest.mark.parametrize("prefix", [126, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 250))])
 def test_rejected_drafts_leave_no_trace(exact, cache, prefix):
     _, cache = feed(exact, cache, OTHER, prefix, 8)
     for kept in range(0, 9, 2):

@@ -28,6 +28,7 @@ def test_a_run_learns_logs_and_exports_what_it_trained(trained):
     assert len(tokenizer.encode(" course")) == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_losses(run, inputs, trained):
     arguments, folder = command(inputs, "killed"), inputs / "killed"
     with subprocess.Popen([sys.executable, "-m", "dsv4_jax", *map(str, arguments)]) as process:
@@ -43,6 +44,7 @@ def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_losses(run, inp
         assert log(folder) == log(trained)
 
 
+@pytest.mark.slow
 def test_lora_from_the_command_to_generation(run, inputs, trained):
     base, out = ("--model", trained / "model"), inputs / "lora"
     (inputs / "new.txt").write_text("So it goes. " * 80)

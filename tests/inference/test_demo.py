@@ -31,9 +31,9 @@ def test_it_is_small_and_has_every_kind_of_layer(demo):
 
 
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("files", [HELD_OUT[1:2], pytest.param(HELD_OUT, marks=pytest.mark.slow)], ids=["one", "all"])
-def test_it_predicts_held_out_files_and_its_indexers_find_the_attention(demo, files):
-    texts = documents.read([Path(sysconfig.get_path("stdlib"), name) for name in files])
+@pytest.mark.slow
+def test_it_predicts_held_out_files_and_its_indexers_find_the_attention(demo):
+    texts = documents.read([Path(sysconfig.get_path("stdlib"), name) for name in HELD_OUT])
     rows, evaluate = packing.pack(texts, dsv4.Tokenizer(demo), [1], 2048), jax.jit(dsv4.evaluate)
     parts = jax.tree.map(lambda *x: np.array(x), *(evaluate(demo, *row) for row in rows.batches(1)))
     bits = parts["cross_entropy"] @ parts["targets"] / math.log(2) / sum(len(d.text.encode()) for d in texts)

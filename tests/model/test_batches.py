@@ -68,6 +68,7 @@ def test_packed_sequences_are_apart(exact):
         assert [int(groups[ratio].reach.count.reshape(SHAPE)[span][-1]) for span in spans] == entries
 
 
+@pytest.mark.slow
 def test_packed_gradients_are_apart(exact):
     def gradients(*layout):
         tokens, ids, spans = lay_out(*layout)
@@ -88,6 +89,7 @@ def test_a_group_pools_itself_and_its_predecessor(exact):
     assert (compress(x) != compress(x.at[1].add(1))).any(axis=1).tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_width_that_is_no_power_of_two():
     sizes = {
         "hidden_size": 224,

@@ -34,6 +34,7 @@ def test_which_layers_reuse(keys, layers):
     assert dataclasses.replace(dsv4.Config.preset("flash").first_layers(11), **keys)._reusing_layers == layers
 
 
+@pytest.mark.slow
 def test_a_layer_that_reuses_attends_with_the_earlier_layers_picks(monkeypatch, caplog):
     plain = model_of(CONFIG)
     assert not caplog.text

@@ -28,6 +28,7 @@ def test_adapters_start_as_nothing_and_then_equal_their_merge():
     assert new == merged(np.array([[*TOKENS[0, :44], *new]] * 2))[0, 43:47].argmax(axis=1).tolist()
 
 
+@pytest.mark.slow
 def test_merging_into_fp8_keeps_a_large_update_and_loses_a_small_one():
     def weight(model):
         return dequantize(model.layers[0].attn.wq_b.matrix, np.float32)
