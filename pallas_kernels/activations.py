@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Float32, Shaped
 
 from pallas_kernels import quantize, widen
-from pallas_kernels.common import Ref, launch, load, pad_to
+from pallas_kernels.common import Ref, launch, load, pad_to, store
 
 
 def to_fp8(
@@ -20,8 +20,9 @@ def to_fp8(
     def body(x: Ref, codes: Ref, scales: Ref) -> None:
         tile, run = lax.div(lax.axis_index("block"), runs), lax.rem(lax.axis_index("block"), runs)
         rows, columns = pl.ds(tile * 64, 64), pl.ds(run * 128, 128)
-        own, scales[run, rows] = quantize.to_fp8(load(x.at[rows, columns], layout), layout)
-        codes[rows, columns] = widen.interleave_fp8_registers(own) if interleaved else own
+        own, scale = quantize.to_fp8(load(x.at[rows, columns], layout), layout)
+        store(scales, (run, rows), scale)
+        store(codes, (rows, columns), widen.interleave_fp8_registers(own) if interleaved else own)
 
     results = jax.ShapeDtypeStruct(x.shape, jnp.float8_e4m3fn), jax.ShapeDtypeStruct((runs, len(x)), jnp.float32)
     codes, scales = launch(body, results, (), len(x) // 64 * runs, 1, "to_fp8")(x)

@@ -54,6 +54,14 @@ def load(ref: Ref, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def store(ref: Ref, index: Any, value: Array) -> None:
+    """Without the demand for whole cache lines, which jax 0.12 makes of a plain assignment."""
+    if (unchecked := getattr(plgpu, "store", None)) is None or target.interpreting():
+        ref[index] = value
+    else:
+        unchecked(ref.at[index], value, optimized=False)
+
+
 def by_row(x: Array, columns: int) -> Array:
     return lax.broadcast_in_dim(x, (len(x), columns), (0,))
 

@@ -28,6 +28,7 @@ from pallas_kernels.common import (
     load,
     operand,
     pad_to,
+    store,
 )
 from pallas_kernels.quantize import to_bfloat16
 
@@ -96,7 +97,8 @@ def expand_and_project(
 
         products, squares = pl.run_scoped(accumulate, accumulator((1 + presplit) * MIX))
         own = outputs[0].at[pl.ds(first, 64), part]
-        own[:, :MIX], own[:, MIX] = products[:, :MIX] + products[:, MIX:] if presplit else products, squares
+        store(own, jnp.s_[:, :MIX], products[:, :MIX] + products[:, MIX:] if presplit else products)
+        store(own, jnp.s_[:, MIX], squares)
         if target.interpreting():  # On a GPU, the kernel's end waits for the writes.
             plgpu.wait_smem_to_gmem(0)
 

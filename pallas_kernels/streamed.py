@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import quantize, streamed_loop, target, widen
-from pallas_kernels.common import COLUMNS, Ref, by_column, by_row, ceil_div, launch, load, operand, pad_to
+from pallas_kernels.common import COLUMNS, Ref, by_column, by_row, ceil_div, launch, load, operand, pad_to, store
 from pallas_kernels.streamed_loop import BLOCK, Matrix, Operands, Plan, Ring, Tiles, Tokens
 
 
@@ -140,7 +140,7 @@ def _compute(
             for part, y in enumerate(results):
                 channels = pl.ds((2 * item.column + part) * BLOCK + wg * 64, 64)
                 if plan.splits > 1:
-                    out[0][item.tile, item.split, channels] = y
+                    store(out[0], (item.tile, item.split, channels), y)
                     continue
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 stage(y)

@@ -85,7 +85,8 @@ class Loop:
 
     def validate(self, model: Model, accumulation: int) -> dict[str, Any]:
         """With the indexers choosing, as in generation. Empty if nothing was held out."""
-        parts = [_on_host(_evaluate(model, *batch)) for batch in self.validation.batches(self.batch // accumulation)]
+        batches = (everywhere(batch, model.spec.mesh) for batch in self.validation.batches(self.batch // accumulation))
+        parts = [_on_host(everywhere(_evaluate(model, *batch), model.spec.mesh)) for batch in batches]
         if not parts:
             return {}
 

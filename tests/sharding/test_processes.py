@@ -34,7 +34,7 @@ def losses(folder):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_on_another_mesh_and_its_model_generates(run, inputs):
-    quick, folder = ("--validation", 0, "--steps", 12, "--learning-rate", 1e-3, "--mode", "bfloat16"), inputs / "two"
+    quick, folder = ("--steps", 12, "--learning-rate", 1e-3, "--mode", "bfloat16"), inputs / "two"
     with two(*command(inputs, "two", *quick, "--mesh", "data=2")) as pair:
         while pair[0].poll() is None and not (folder / "checkpoints/4").exists():
             time.sleep(0.001)
