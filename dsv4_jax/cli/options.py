@@ -99,7 +99,7 @@ def model_of(
     elif checkpoint is not None:
         raise ValueError("give --model or --preset, but not both")
     else:
-        config = dsv4.Config.preset(preset)._with_index_topk_freq(index_topk_freq)
-        model = dsv4.Model(config.first_layers(layers or config.num_hidden_layers), rngs=nnx.Rngs(0), **options)
+        config = config_of(None, None, preset, layers, default=preset)._with_index_topk_freq(index_topk_freq)
+        model = dsv4.Model(config, rngs=nnx.Rngs(0), **options)
         print(f"The preset {preset} has random weights, so this is noise. --model loads real ones.", file=sys.stderr)
     return model if lora is None else dsv4.load_lora(model, lora)

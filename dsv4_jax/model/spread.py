@@ -31,7 +31,7 @@ def padded(x: Any, mesh: Mesh | None) -> Any:
     if mesh is None:
         return x
     return jnp.pad(
-        x, [(0, -size % size_of(mesh, axes)) for size, axes in zip(x.shape, (ROWS, (CONTEXT,)), strict=True)]
+        x, [(0, -size % size_of(mesh.shape, axes)) for size, axes in zip(x.shape, (ROWS, (CONTEXT,)), strict=True)]
     )
 
 
@@ -90,7 +90,7 @@ def through(
     """
     mesh, back = layers[0].spec.mesh, None
     if mesh and states:
-        order, back = _orders([len(part.real) for part in parts], size_of(mesh, TOKENS))
+        order, back = _orders([len(part.real) for part in parts], size_of(mesh.shape, TOKENS))
         inputs, parts = [gather(jnp.asarray(x), jnp.asarray(order)) for x in inputs], _shares(mesh, list(parts))
     residual, tokens, new_states, picks = Residual(start(*inputs)), inputs[-1], [], None
     for index, layer in enumerate(layers):

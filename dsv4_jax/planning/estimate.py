@@ -4,14 +4,12 @@ What stays there is counted from its shapes. What a step needs besides is a form
 holds against the compiler's figures.
 """
 
-import math
-
 from dsv4_jax import _checks
 from dsv4_jax.cache.state import PAGE
 from dsv4_jax.model.model import Model
 from dsv4_jax.ops.indexer import SCORE_BYTES
 from dsv4_jax.planning.job import Job
-from dsv4_jax.sharding.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each
+from dsv4_jax.sharding.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each, size_of
 
 
 def estimate(job: Job) -> dict[str, int]:
@@ -40,7 +38,7 @@ def _pairs(job: Job) -> int:
 
 
 def _generating(job: Job, model: Model) -> int:
-    tokens = (job.engine.chunk + job.batch) / math.prod(job.axes[axis] for axis in TOKENS)
+    tokens = (job.engine.chunk + job.batch) / size_of(job.axes, TOKENS)
     logits = 4 * (job.batch + job.engine.prompts) * job.config.vocab_size
     widened = 2 * job.engine.prompt_pages * PAGE // 4 * job.config.head_dim
     attending = 5 * tokens * _queries(job) + widened + min(tokens * job.length / 2, SCORE_BYTES)
@@ -48,7 +46,7 @@ def _generating(job: Job, model: Model) -> int:
 
 
 def _training(job: Job, model: Model, masters: int) -> int:
-    c, rows = job.config, -(-job.batch // job.accumulation // math.prod(job.axes[axis] for axis in ROWS))
+    c, rows = job.config, -(-job.batch // job.accumulation // size_of(job.axes, ROWS))
     tokens = rows * -(-job.length // job.axes[CONTEXT])
     kept = 2 * (c.hc_mult + 1) * c.hidden_size * len(c.compress_ratios)  # Each layer's input.
     gradients = masters // 2 + masters * (job.accumulation > 1)  # In bfloat16, and their sum in float32.

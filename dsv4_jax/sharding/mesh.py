@@ -64,15 +64,15 @@ def check_sizes(sizes: dict[str, int], c: Config) -> None:
             raise ValueError(f"tensor = {tensor} must divide {name} = {size}" + " into blocks of 128" * (block > 1))
 
 
-def size_of(mesh: Mesh | None, axes: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes) if mesh else 1
+def size_of(sizes: Any, axes: Sequence[str]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
 
 
 def spec_of(name: str, shape: tuple[int, ...], sizes: Any) -> PartitionSpec:
     """Only rows and experts are split, so that a device's share is one run of each tensor in a checkpoint."""
     stacked, axes = bool(_STACKED.search(name)), (TENSOR,) * bool(_BY_TENSOR.search(name))
     if len(shape) >= 2 and math.prod(shape) >= _LEAST_SPLIT:
-        axes += (DATA,) * (shape[stacked] % math.prod(sizes[axis] for axis in (*axes, DATA)) == 0)
+        axes += (DATA,) * (shape[stacked] % size_of(sizes, (*axes, DATA)) == 0)
     return PartitionSpec(*[(EXPERT, TENSOR)] * stacked, *[axes] * bool(axes))
 
 
@@ -106,7 +106,7 @@ def bytes_each(tree: Any, sizes: Any) -> int:
     """What one device of a mesh with these sizes holds of the weights."""
     total = 0
     for x, spec in zip(jax.tree.leaves(tree), jax.tree.leaves(specs_of(tree, sizes)), strict=True):
-        total += _checks.bytes_of(x) // math.prod(sizes[axis] for axis in jax.tree.leaves(tuple(spec)))
+        total += _checks.bytes_of(x) // size_of(sizes, jax.tree.leaves(tuple(spec)))
     return total
 
 
