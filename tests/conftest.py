@@ -17,7 +17,6 @@ if not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu":  
 
 import dataclasses
 import functools
-import gc
 import json
 import sys
 from pathlib import Path
@@ -26,13 +25,14 @@ import jax
 import pytest
 
 import dsv4_jax as dsv4
+from dsv4_jax import _garbage
 from dsv4_jax.cli import main
 from pallas_kernels.target import is_hopper
 from tests.helpers import ORACLE, arrays
 from tests.oracle.make_checkpoint import make_checkpoint
 from tests.training import small
 
-gc.set_threshold(100_000, 20, 50)  # Tracing makes many objects that live long.
+_garbage.collect_rarely()
 
 
 def pytest_runtest_setup(item):

@@ -14,8 +14,8 @@ _WIDTH, _WINDOW, _COMPRESSED = 512, 128, 16384
 _TOLERANCE = 6e-3  # Both sides round the probabilities and the output to bfloat16, by 2^-9 each.
 
 
-def _picks(key: PRNGKeyArray, tokens: int, count: int) -> Int[Array, "tokens count"]:
-    return jax.lax.top_k(jax.random.uniform(key, (tokens, _COMPRESSED)), count)[1]
+def _picks(key: PRNGKeyArray, tokens: int, count: int, pool: int = _COMPRESSED) -> Int[Array, "tokens count"]:
+    return jax.lax.top_k(jax.random.uniform(key, (tokens, pool)), count)[1]
 
 
 def _paged(key: PRNGKeyArray, rows: int, page: int) -> Paged:
@@ -23,23 +23,23 @@ def _paged(key: PRNGKeyArray, rows: int, page: int) -> Paged:
     return Paged(store, jax.random.permutation(key, rows // page), page)
 
 
-def prefill(heads: int, picks: int, cached: bool = False, tokens: int = 4096) -> Workload:
+def prefill(heads: int, picks: int, cached: bool = False, tokens: int = 4096, pool: int = _COMPRESSED) -> Workload:
     """Each token sees a full window, and rows of its own, drawn from the compressed ones without order."""
     keys = jax.random.split(jax.random.key(0), 5)
     q = jax.random.normal(keys[0], (tokens, heads, _WIDTH), jnp.bfloat16)
     recent = jax.random.normal(keys[1], (tokens + _WINDOW - 1, _WIDTH), jnp.bfloat16)
-    older = _paged(keys[2], _COMPRESSED, 32) if cached else jax.random.normal(keys[2], (_COMPRESSED, _WIDTH), q.dtype)
+    older = _paged(keys[2], pool, 32) if cached else jax.random.normal(keys[2], (pool, _WIDTH), q.dtype)
     zeros = jnp.zeros(tokens, jnp.int32)
     window = Keys(recent, jnp.arange(tokens), zeros + _WINDOW, _WINDOW)
-    compressed = Keys(older, zeros, zeros + picks, picks, _picks(keys[3], tokens, picks))
+    compressed = Keys(older, zeros, zeros + picks, picks, _picks(keys[3], tokens, picks, pool))
     flops = 4 * tokens * heads * (_WINDOW + picks) * _WIDTH
     args = q, (window, compressed), jax.random.normal(keys[4], (heads,))
     return Workload(attention, args, flops / BF16_FLOPS, _TOLERANCE)
 
 
-def train() -> Workload:
+def train(pool: int = _COMPRESSED) -> Workload:
     """`prefill`, and the gradients of its output for the queries, the rows and the sink."""
-    forward = prefill(heads=64, picks=512)
+    forward = prefill(heads=64, picks=512, pool=pool)
 
     def run(q: Array, sources: tuple[Keys, ...], sink: Array, d_out: Array, backend: str) -> tuple[Array, ...]:
         out, pull = jax.vjp(lambda *args: attention(*args, backend=backend)[0], q, sources, sink)

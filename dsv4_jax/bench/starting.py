@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from dsv4_jax import _garbage
 from dsv4_jax.checkpoint.load import load
 from dsv4_jax.checkpoint.save import save
 from dsv4_jax.config import Config
@@ -72,4 +73,5 @@ def _compile(config: Config) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    _garbage.collect_rarely()  # As `dsv4 generate` does.
     print(json.dumps(_compile(Config.read(sys.argv[1]))))

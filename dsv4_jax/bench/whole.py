@@ -16,7 +16,7 @@ from dsv4_jax.bench.measure import wall_time
 from dsv4_jax.bench.serving import decode_step_us
 from dsv4_jax.config import Config
 from dsv4_jax.inference.engine import BURST
-from dsv4_jax.model import offload
+from dsv4_jax.model import offload, streaming
 from dsv4_jax.model.model import Model
 from dsv4_jax.planning.estimate import least_offload
 from dsv4_jax.planning.job import Job
@@ -37,9 +37,15 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 def _link(model: Model) -> dict[str, Any]:
     stacks = [offload.values(layer) for layer in (*model.layers, *model.mtp) if offload.is_offloaded(layer)]
-    us = wall_time(jax.device_put, stacks[0], jax.memory.Space.Device) if stacks else np.inf
+    us = wall_time(streaming.to_device, stacks[0]) if stacks else np.inf
     sizes = {"offloaded_layers": len(stacks), "host_bytes": offload.host_bytes(model)}
     return sizes | {"link_bytes_a_second": round(1e6 * _device.bytes_of(stacks[:1]) / us)}
+
+
+def _peak() -> dict[str, int]:
+    """Of the whole process."""
+    memory = _device.default_device().memory_stats()
+    return {"peak_bytes": memory["peak_bytes_in_use"]} if memory else {}
 
 
 def _rates(tokens: int, seconds: float, compute: float, moved: float, link: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +70,7 @@ def generation(config: Config, tokens: int = 8192, profile: Profile | None = Non
     compute = floors.decode_seconds(model, [k] * len(model.layers))
     second = _rates(1, us / 1e6, compute, moved * k / config.n_routed_experts, link)
     second |= {"profile": profile(burst_of(engine), part="decode")} if profile else {}
-    return link | {"prefill": first, "decode": second}
+    return link | _peak() | {"prefill": first, "decode": second}
 
 
 def lora(config: Config, tokens: int = 8192, profile: Profile | None = None) -> dict[str, Any]:
@@ -85,4 +91,4 @@ def lora(config: Config, tokens: int = 8192, profile: Profile | None = None) -> 
     # Forward, and backward to each product's input. The experts come once for each.
     result = _rates(tokens, _seconds(step), 2 * floors.prefill_seconds(model, tokens), 2 * link["host_bytes"], link)
     result |= {"profile": profile(step)} if profile else {}
-    return link | result | {"cross_entropy": losses}
+    return link | _peak() | result | {"cross_entropy": losses}

@@ -26,6 +26,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "attention_chunk": functools.partial(attention.prefill, heads=64, picks=512, cached=True),
     "attention_decode": attention.decode,
     "attention_train": attention.train,
+    "attention_train_4096_rows": functools.partial(attention.train, pool=4096),
     "indexer_prefill": indexer.prefill,
     "indexer_decode": indexer.decode,
     "moe_prefill": functools.partial(moe.routed, tokens=8192),

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from dsv4_jax import _garbage
 from dsv4_jax.cli import bench, generate, inspect, plan, score, train
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app.command()(bench.bench)
 
 
 def main() -> None:
+    _garbage.collect_rarely()
     try:
         app(prog_name="dsv4")
     except (ValueError, OSError) as error:

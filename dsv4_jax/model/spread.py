@@ -149,5 +149,6 @@ def _on_mesh(layer: Block, run: Any, state: LayerState | None) -> Any:
 
 
 @jax.jit
+@jax.checkpoint
 def projected(mtp: MTP, streams: Streams, embedded: Array) -> Streams:
     return local.per_device(mtp.spec.mesh, lambda mtp, run, _: (mtp.project(*run), None), mtp, (streams, embedded))[0]

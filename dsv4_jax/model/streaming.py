@@ -41,7 +41,10 @@ class Queue:
             return function(layer, *inputs)
         self._place += offload.is_offloaded(layer)
         weights, structure = jax.tree.flatten(layer)  # Once, as that is slow.
-        result, self._turn = _streamed(_Call(function, structure, self, self._place), weights, inputs, self._turn)
+        args = weights, inputs, self._turn
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args))
+        run = _streamed if traced else _primal  # Calling a custom VJP takes as long as a layer computes.
+        result, self._turn = run(_Call(function, structure, self, self._place), *args)
         return result
 
     def arrived(self, place: int, direction: int, weights: list[Array], waiting: Any, turn: Streams) -> tuple[Any, ...]:
@@ -50,13 +53,13 @@ class Queue:
             return weights, waiting, turn
         (first, *rest), structure = jax.tree.flatten(waiting)
         if _checks.tracing():
-            codes, first = lax.optimization_barrier((_copy(lax.optimization_barrier((codes, turn))[0]), first))
+            codes, first = lax.optimization_barrier((to_device(lax.optimization_barrier((codes, turn))[0]), first))
         else:
-            codes = self._started.pop(place, None) or _copy(codes)
+            codes = self._started.pop(place, None) or to_device(codes)
             if 0 <= (following := place + direction) < len(self._offloaded):
                 stacks = list(filter(in_host_memory, jax.tree.leaves(self._offloaded[following].ffn)))
                 jax.block_until_ready(first)
-                self._started[following] = _copy(stacks)
+                self._started[following] = to_device(stacks)
         weights = [codes.pop(0) if in_host_memory(x) else x for x in weights]
         return weights, jax.tree.unflatten(structure, [first, *rest]), first
 
@@ -68,7 +71,7 @@ class _Call(NamedTuple):
     place: int
 
 
-def _copy(codes: list[Array]) -> list[Array]:
+def to_device(codes: list[Array]) -> list[Array]:
     if _checks.tracing() or not offload.apart():  # On a CPU, jax 0.12 refuses the copy below for most arrays.
         return jax.device_put(codes, jax.memory.Space.Device)
     # A copy to a sharding has a stream of its own. One to a memory space would queue with the kernels.

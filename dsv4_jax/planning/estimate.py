@@ -68,6 +68,7 @@ def _generating(job: Job, model: Model) -> int:
 def _training(job: Job, model: Model, masters: int) -> int:
     c, rows = job.config, -(-job.batch // job.accumulation // size_of(job.axes, ROWS))
     tokens = rows * -(-job.length // job.axes[CONTEXT])
-    kept = 2 * (c.hc_mult + 1) * c.hidden_size * len(c.compress_ratios)  # Each layer's input.
+    ends = 3 * (1 + c.num_nextn_predict_layers)  # Each loss keeps about as much as three layers.
+    kept = 2 * (c.hc_mult + 1) * c.hidden_size * (len(c.compress_ratios) + ends)  # Each layer's input.
     gradients = masters // 2 + masters * (job.accumulation > 1)  # In bfloat16, and their sum in float32.
     return round(tokens * (kept + 10 * _queries(job) + 3 * _pairs(job)) + gradients + _gathered(job, model))

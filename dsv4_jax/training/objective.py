@@ -93,7 +93,7 @@ def _layer(remat: bool, recall: bool) -> Callable[[Block, Any], tuple[tuple[Resi
 
 @functools.partial(jax.jit, static_argnums=0)
 def _nats(mesh: Mesh | None, hc_head: HyperHead, norm: Norm, head: Dense, streams: Streams, *targets: Array) -> Array:
-    inputs = norm(hc_head(streams)), *targets
+    inputs = jax.checkpoint(lambda: norm(hc_head(streams)))(), *targets  # Else float32 copies of the streams are kept.
     return local.per_device(mesh, lambda w, x, _: (None, cross_entropy(w["head"], *x)), {"head": head}, inputs)[1]
 
 

@@ -51,7 +51,7 @@ def test_a_gpus_way_of_copying_brings_the_codes_to_the_device(monkeypatch):
     monkeypatch.setattr(offload, "apart", lambda: True)
     codes = np.arange(24, dtype=np.int8).reshape(2, 3, 4)
     on_host = jax.device_put(codes, jax.device_put(codes).sharding.with_memory_kind("pinned_host"))
-    (copy,) = streaming._copy([on_host])
+    (copy,) = streaming.to_device([on_host])
     assert in_host_memory(on_host) and not in_host_memory(copy)
     np.testing.assert_array_equal(copy, codes)
 
