@@ -131,10 +131,10 @@ def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall
     batch = dataclasses.replace(spread.packed(mesh, model.config, rows.segment_ids), dense=stage != "sparse")
     tokens, failed = flatten(rows.tokens, rows.segment_ids != 0, model.config.vocab_size)
     sequence, each = jnp.cumsum(batches.begins(rows.segment_ids)) - 1, []
+    drafters, streams = list(model.mtp)[:mtp], model._start(tokens)
+    queue = Queue([*model.layers, *drafters], streams)
 
     def predict(layers: Any, end: Any, streams: Streams, routed_by: Array, ahead: int) -> tuple[Array, Array]:
-        queue = Queue(layers, streams)
-
         def step(_: int, layer: Block, residual: Residual, picks: Any) -> Any:
             return queue.run(_layer(remat, recall), layer, (residual, routed_by, batch, sequence, picks))
 
@@ -143,11 +143,11 @@ def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall
         targets = jnp.roll(tokens, -ahead), rows.predicting(ahead)
         return streams, _nats(mesh, end.hc_head, end.norm, model.head, streams, *targets)
 
-    streams, nats = predict(model.layers, model, model._start(tokens), tokens, 1)
+    streams, nats = predict(model.layers, model, streams, tokens, 1)
     sums = {"cross_entropy": jnp.where(failed.any(), jnp.nan, nats), "mtp": jnp.float32(0)}
-    if mtp and model.mtp:
+    if drafters:
         ahead = following(tokens, rows.segment_ids)
-        _, sums["mtp"] = predict([model.mtp[0]], model.mtp[0], model._mtp_start(streams, ahead), ahead, 2)
+        _, sums["mtp"] = predict(drafters, drafters[0], model._mtp_start(streams, ahead), ahead, 2)
     for name in ("indexer", "balance", *["recall", "recall_tokens"] * recall):
         sums[name] = sum((own[name] for own in each if name in own), jnp.float32(0))
     return sums | {"expert_load": jnp.stack([own["expert_load"] for own in each])}
