@@ -5,4 +5,4 @@ import gc
 
 def collect_rarely() -> None:
     """Tracing makes many objects that live long, and a full pass over those of Flash takes most of a second."""
-    gc.set_threshold(100_000, 20, 50)
+    gc.set_threshold(200_000, 20, 50)

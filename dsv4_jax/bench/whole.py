@@ -80,15 +80,15 @@ def lora(config: Config, tokens: int = 8192, profile: Profile | None = None) -> 
     link, row, losses = _link(model), prompts(model, 1, tokens), []
     state = TrainState.create(add_lora(model, rngs=nnx.Rngs(0)), Recipe(learning_rate=1e-3, warmup=0))
 
-    def step() -> TrainState:
+    def step() -> None:
         nonlocal state
         state, metrics = train_step(state, row)
-        if metrics["skipped"]:
+        if metrics["skipped"]:  # This waits for the update, which is the last work on the device.
             raise ValueError("the loss or its gradient is not finite")
         losses.append(round(float(metrics["cross_entropy"]), 4))
-        return state
 
-    # Forward, and backward to each product's input. The experts come once for each.
-    result = _rates(tokens, _seconds(step), 2 * floors.prefill_seconds(model, tokens), 2 * link["host_bytes"], link)
+    # Forward, and backward to each product's input. The experts come once for each, but the last layer's stay.
+    moved = max(2 * count - 1, 0) * offload.layer_bytes(config)
+    result = _rates(tokens, _seconds(step), 2 * floors.prefill_seconds(model, tokens), moved, link)
     result |= {"profile": profile(step)} if profile else {}
     return link | _peak() | result | {"cross_entropy": losses}

@@ -95,7 +95,7 @@ def through(
         order, back = _orders([len(part.real) for part in parts], size_of(mesh.shape, TOKENS))
         inputs, parts = [gather(jnp.asarray(x), jnp.asarray(order)) for x in inputs], _shares(mesh, list(parts))
 
-    queue = Queue(layers, streams := start(*inputs))
+    queue, streams = Queue(layers, len(inputs[-1])), start(*inputs)
     extend = _on_mesh if mesh else _in_place if donate else _extend
 
     def run(i: int, layer: Block, residual: Residual, picks: Any) -> Any:

@@ -1,8 +1,8 @@
 """For a long run of tokens, one offloaded layer's experts arrive whole while the layers before it compute.
 
 Each copy starts at its `turn`: when the streams enter the offloaded layer before it. The backward pass copies the
-experts again, and there the turn is the gradient that enters the offloaded layer after it. Outside `jit`, Python waits
-for the turn. Inside, barriers keep the copies from filling the memory, but XLA hides little of their time.
+experts again, and there the turn is the gradient that enters the offloaded layer after it. Outside `jit`, the copy
+is queued at that place. Inside, barriers keep the copies from filling the memory, but XLA hides little of their time.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -27,39 +28,60 @@ _EACH = 16
 
 
 class Queue:
-    """Of the copies of one pass through `layers`."""
+    """For one pass of `tokens` through `layers`. Outside `jit`, the first `ahead` copies start at once."""
 
-    def __init__(self, layers: Iterable[Block], streams: Streams) -> None:
-        self._offloaded = list(filter(offload.is_offloaded, layers))
-        self._started: dict[int, list[Array]] = {}
-        self._place, self._turn = -1, lax.stop_gradient(streams)
+    def __init__(self, layers: Iterable[Block], tokens: int, ahead: int = 2) -> None:
+        self._link = _Link([layer for layer in layers if _arrives_whole(layer, tokens)])
+        self._place, self._turn = -1, None
+        if self._link.layers and not _checks.tracing():
+            self._link.start(range(ahead))
 
     def run(self, function: Callable[..., Any], layer: Block, *inputs: Any) -> Any:
         """`function(layer, *inputs)`, which closes over no array. The first input and result are the streams."""
-        c = layer.spec.config
-        if not self._offloaded or len(self._turn) * c.num_experts_per_tok < _EACH * c.n_routed_experts:
+        if not self._link.layers:
             return function(layer, *inputs)
         self._place += offload.is_offloaded(layer)
         weights, structure = jax.tree.flatten(layer)  # Once, as that is slow.
-        args = weights, inputs, self._turn
+        args = weights, inputs, lax.stop_gradient(jax.tree.leaves(inputs)[0]) if self._turn is None else self._turn
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args))
         run = _streamed if traced else _primal  # Calling a custom VJP takes as long as a layer computes.
-        result, self._turn = run(_Call(function, structure, self, self._place), *args)
+        result, self._turn = run(_Call(function, structure, self._link, self._place), *args)
         return result
+
+
+def _arrives_whole(layer: Block, tokens: int) -> bool:
+    c = layer.spec.config
+    return offload.is_offloaded(layer) and tokens * c.num_experts_per_tok >= _EACH * c.n_routed_experts
+
+
+class _Link:
+    """The copies themselves. The backward pass keeps this, so it holds no tracer: a cycle would tie up memory."""
+
+    def __init__(self, layers: list[Block]) -> None:
+        self.layers = layers
+        self._copies: dict[int, list[Array]] = {}
+        self._after: Array | None = None
+        """What came out of the latest offloaded layer."""
+
+    def start(self, places: Iterable[int]) -> None:
+        for i in places:
+            if 0 <= i < len(self.layers) and i not in self._copies:
+                self._copies[i] = to_device(list(filter(in_host_memory, jax.tree.leaves(self.layers[i].ffn))))
 
     def arrived(self, place: int, direction: int, weights: list[Array], waiting: Any, turn: Streams) -> tuple[Any, ...]:
         """A layer's weights on the device; `waiting`, whose first array waits for them; and the next turn."""
+        (first, *rest), structure = jax.tree.flatten(waiting)
+        if not (tracing := _checks.tracing()) and self._after is None:
+            self._after = first
         if not (codes := list(filter(in_host_memory, weights))):
             return weights, waiting, turn
-        (first, *rest), structure = jax.tree.flatten(waiting)
-        if _checks.tracing():
+        if tracing:
             codes, first = lax.optimization_barrier((to_device(lax.optimization_barrier((codes, turn))[0]), first))
         else:
-            codes = self._started.pop(place, None) or to_device(codes)
-            if 0 <= (following := place + direction) < len(self._offloaded):
-                stacks = list(filter(in_host_memory, jax.tree.leaves(self._offloaded[following].ffn)))
-                jax.block_until_ready(first)
-                self._started[following] = to_device(stacks)
+            jax.block_until_ready(self._after)  # So that its experts are freed. Later layers may still compute.
+            self.start([place, place + direction])
+            last = place + direction == len(self.layers)  # The backward pass begins with it.
+            codes, self._after = list(self._copies[place]) if last else self._copies.pop(place), None
         weights = [codes.pop(0) if in_host_memory(x) else x for x in weights]
         return weights, jax.tree.unflatten(structure, [first, *rest]), first
 
@@ -67,7 +89,7 @@ class Queue:
 class _Call(NamedTuple):
     function: Callable[..., Any]
     structure: Any
-    queue: Queue
+    link: _Link
     place: int
 
 
@@ -79,7 +101,7 @@ def to_device(codes: list[Array]) -> list[Array]:
 
 
 def _primal(call: _Call, weights: list[Array], inputs: Any, turn: Streams) -> tuple[Any, Streams]:
-    weights, inputs, turn = call.queue.arrived(call.place, 1, weights, inputs, turn)
+    weights, inputs, turn = call.link.arrived(call.place, 1, weights, inputs, turn)
     return call.function(jax.tree.unflatten(call.structure, weights), *inputs), turn
 
 
@@ -93,7 +115,7 @@ def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     (weights, inputs, wanted), (d_result, turn) = saved, cotangents
     d_result = jax.tree.map(_filled, d_result)
     turn = jax.tree.leaves(d_result)[0] if isinstance(turn, SymbolicZero) else turn
-    weights, d_result, turn = call.queue.arrived(call.place, -1, weights, d_result, turn)
+    weights, d_result, turn = call.link.arrived(call.place, -1, weights, d_result, turn)
     return *_pulled_back(call.function, call.structure, (weights, inputs), wanted, d_result), turn
 
 

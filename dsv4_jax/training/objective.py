@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from dsv4_jax import _checks
 from dsv4_jax.model import batch as batches
-from dsv4_jax.model import spread
+from dsv4_jax.model import offload, spread
 from dsv4_jax.model.block import Block
 from dsv4_jax.model.hyper import HyperHead
 from dsv4_jax.model.indexer import Indexer
@@ -123,16 +123,20 @@ def _own_share(layer: Block, run: Any, untrained: Indexer | None) -> tuple[tuple
     return (residual, picks), local.total(sums, *TOKENS)
 
 
-def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall: bool = False) -> Metrics:
+def queue_for(model: Model, rows: Rows, mtp: bool) -> Queue:
+    return Queue([*model.layers, *list(model.mtp)[:mtp]], rows.tokens.size, offload.ON_THEIR_WAY)
+
+
+def sums_of(
+    model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall: bool = False, queue: Queue | None = None
+) -> Metrics:
     """Each loss summed over the tokens and the layers, and each layer's load."""
     _checks.one_of("stage", stage, STAGES)
-    mesh = model.spec.mesh
+    mesh, queue = model.spec.mesh, queue or queue_for(model, rows, mtp)
     rows = Rows(*(spread.padded(x, mesh) for x in rows))
     batch = dataclasses.replace(spread.packed(mesh, model.config, rows.segment_ids), dense=stage != "sparse")
     tokens, failed = flatten(rows.tokens, rows.segment_ids != 0, model.config.vocab_size)
     sequence, each = jnp.cumsum(batches.begins(rows.segment_ids)) - 1, []
-    drafters, streams = list(model.mtp)[:mtp], model._start(tokens)
-    queue = Queue([*model.layers, *drafters], streams)
 
     def predict(layers: Any, end: Any, streams: Streams, routed_by: Array, ahead: int) -> tuple[Array, Array]:
         def step(_: int, layer: Block, residual: Residual, picks: Any) -> Any:
@@ -143,19 +147,25 @@ def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall
         targets = jnp.roll(tokens, -ahead), rows.predicting(ahead)
         return streams, _nats(mesh, end.hc_head, end.norm, model.head, streams, *targets)
 
-    streams, nats = predict(model.layers, model, streams, tokens, 1)
+    streams, nats = predict(model.layers, model, model._start(tokens), tokens, 1)
     sums = {"cross_entropy": jnp.where(failed.any(), jnp.nan, nats), "mtp": jnp.float32(0)}
-    if drafters:
+    if mtp and model.mtp:
         ahead = following(tokens, rows.segment_ids)
-        _, sums["mtp"] = predict(drafters, drafters[0], model._mtp_start(streams, ahead), ahead, 2)
-    for name in ("indexer", "balance", *["recall", "recall_tokens"] * recall):
-        sums[name] = sum((own[name] for own in each if name in own), jnp.float32(0))
+        _, sums["mtp"] = predict([model.mtp[0]], model.mtp[0], model._mtp_start(streams, ahead), ahead, 2)
+    return sums | _over_layers(each, ("indexer", "balance", *["recall", "recall_tokens"] * recall))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _over_layers(each: list[Metrics], names: tuple[str, ...]) -> Metrics:
+    sums = {name: sum((own[name] for own in each if name in own), jnp.float32(0)) for name in names}
     return sums | {"expert_load": jnp.stack([own["expert_load"] for own in each])}
 
 
-def weighted(model: Model, rows: Rows, counts: Metrics, recipe: Recipe, stage: str, step: Any) -> tuple[Array, Metrics]:
+def weighted(
+    model: Model, rows: Rows, counts: Metrics, recipe: Recipe, stage: str, step: Any, queue: Queue | None = None
+) -> tuple[Array, Metrics]:
     """What `rows` add to the loss of a batch that has `counts`."""
-    sums = sums_of(model, rows, stage, recipe.remat, mtp=recipe.mtp_weight > 0)
+    sums = sums_of(model, rows, stage, recipe.remat, mtp=recipe.mtp_weight > 0, queue=queue)
     means = {name: sums[name] / jnp.maximum(count, 1) for name, count in counts.items()}
     total = means["cross_entropy"] + recipe._mtp_weight(step) * means["mtp"]
     for name, weight in (("indexer", recipe.indexer_weight), ("balance", recipe.balance_weight)):

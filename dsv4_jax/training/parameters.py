@@ -20,16 +20,39 @@ def key(path: names.Path) -> str:
 
 
 @functools.lru_cache(64)
-def _places(structure: Any) -> dict[str, nnx.Variable]:
-    """Each variable with its place among the leaves for a value. A walk of a deep model takes a quarter second."""
+def _places(structure: Any) -> dict[str, tuple[type, Any]]:
+    """Each variable's kind, and its place among the leaves. A walk of a deep model takes a quarter second."""
     numbered = structure.unflatten(range(structure.num_leaves))
-    return {key(path): variable for path, variable in names.variables(numbered)}
+    return {key(path): (type(variable), variable.get_value()) for path, variable in names.variables(numbered)}
+
+
+class Flat[M: nnx.Module]:
+    """For several uses of one model, which is slow to flatten."""
+
+    def __init__(self, model: M) -> None:
+        self._leaves, self._structure = jax.tree.flatten(model)
+        self._places = _places(self._structure)
+
+    def values(self, kind: type = nnx.Param) -> Values:
+        own = {name: place for name, (variable, place) in self._places.items() if issubclass(variable, kind)}
+        return dict(zip(own, jax.tree.map(self._leaves.__getitem__, list(own.values())), strict=True))
+
+    def replaced(self, new: Mapping[str, Any]) -> M:
+        """A copy with `new` values, in the types of the old ones."""
+        leaves = list(self._leaves)
+        for name, (_, place) in self._places.items():
+            if name in new:
+                dtype = leaves[place].dtype
+                leaves[place] = new[name] if new[name].dtype == dtype else new[name].astype(dtype)
+        return self._structure.unflatten(leaves)
 
 
 def values(model: nnx.Module, kind: type = nnx.Param) -> Values:
-    leaves, structure = jax.tree.flatten(model)
-    own = {name: variable.get_value() for name, variable in _places(structure).items() if isinstance(variable, kind)}
-    return {name: jax.tree.map(leaves.__getitem__, place) for name, place in own.items()}
+    return Flat(model).values(kind)
+
+
+def replaced[M: nnx.Module](model: M, new: Mapping[str, Any]) -> M:
+    return Flat(model).replaced(new)
 
 
 def adapters(model: Model) -> list[Adapter]:
@@ -39,13 +62,3 @@ def adapters(model: Model) -> list[Adapter]:
 def copy(model: Model) -> Model:
     """New modules and variables, with the same arrays."""
     return jax.tree.map(lambda array: array, model)
-
-
-def replaced[M: nnx.Module](model: M, new: Mapping[str, Any]) -> M:
-    """A copy with `new` values, in the types of the old ones."""
-    leaves, structure = jax.tree.flatten(model)
-    for name, variable in _places(structure).items():
-        if name in new:
-            dtype = leaves[place := variable.get_value()].dtype
-            leaves[place] = new[name] if new[name].dtype == dtype else new[name].astype(dtype)
-    return structure.unflatten(leaves)

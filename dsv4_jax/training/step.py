@@ -77,14 +77,15 @@ def train_step(
     if not isinstance(state, TrainState):
         raise ValueError(f"expected a TrainState, got {type(state).__name__}: use TrainState.create(model)")
     model, parts = state.model, _PARTS[:1] if stage == "warmup" else _PARTS
-    values = parameters.values(model, object)
+    rows, flat = Rows.checked(model, tokens, segment_ids, mask), parameters.Flat(model)
+    values = flat.values(object)
     trained = {name: values[name] for part in parts for name in _part(state._masters, part)}
-    gradients, metrics = _gradients(state, trained, Rows.checked(model, tokens, segment_ids, mask), stage)
+    gradients, metrics = _gradients(state, flat, trained, rows, stage)
     load = metrics["expert_load"]
     moving = {name: (values[name], load[i]) for name, i in biases(model).items() if stage != "warmup" and i < len(load)}
     old = state._masters, state._optimizers, trained
     (masters, optimizers, new), own = _update(parts, state.recipe, state.step, old, gradients, moving, metrics["loss"])
-    state = TrainState(parameters.replaced(model, new), state.recipe, state.step + 1, masters, optimizers)
+    state = TrainState(flat.replaced(new), state.recipe, state.step + 1, masters, optimizers)
     return meshes.placed(state, model.spec.mesh), meshes.everywhere(metrics | own, model.spec.mesh)
 
 
@@ -116,16 +117,22 @@ def _in_float32(values: Values) -> Values:
     return {name: x.astype(jnp.float32) for name, x in values.items()}
 
 
-def _gradients(state: TrainState, values: Values, rows: Rows, stage: str) -> tuple[Values, Metrics]:
+def _gradients(
+    state: TrainState, flat: parameters.Flat[Model], values: Values, rows: Rows, stage: str
+) -> tuple[Values, Metrics]:
     """Summed in float32 over the parts of the batch, each weighted by its tokens."""
     counts, parts = rows.counts(), state.recipe.accumulation
     state.recipe._check_batch(len(rows.tokens))
 
-    def loss(values: Values, rows: Rows) -> tuple[Array, Metrics]:
-        model = parameters.replaced(state.model, values)
-        return objective.weighted(model, rows, counts, state.recipe, stage, state.step)
+    def of_part(rows: Rows) -> tuple[Values, Metrics]:
+        # The link gets to work while Python rebuilds the model.
+        queue = objective.queue_for(state.model, rows, state.recipe.mtp_weight > 0)
 
-    of_part = functools.partial(jax.grad(loss, has_aux=True), values)
+        def loss(values: Values) -> tuple[Array, Metrics]:
+            return objective.weighted(flat.replaced(values), rows, counts, state.recipe, stage, state.step, queue)
+
+        return jax.grad(loss, has_aux=True)(values)
+
     if parts == 1:
         return of_part(rows)
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import weakref
 
 import jax
 import numpy as np
@@ -17,7 +19,7 @@ from dsv4_jax.ops.fetch import in_host_memory
 from tests.training import small
 
 CONFIG = dataclasses.replace(small.CONFIG, compress_ratios=(0, 0, 0), num_hidden_layers=3, num_nextn_predict_layers=0)
-LONG = 16 * CONFIG.n_routed_experts // CONFIG.num_experts_per_tok
+LONG = 64  # Enough tokens for a layer's experts to arrive whole.
 
 
 @pytest.fixture(scope="module")
@@ -76,10 +78,14 @@ def test_generation_is_the_same_and_compiles_each_step_once(config, drafts):
     np.testing.assert_allclose(*(request.logprobs for request in results), atol=1e-4)
 
 
+def with_adapters(model):
+    return dsv4.TrainState.create(dsv4.add_lora(model, 2, rngs=nnx.Rngs(0)), dsv4.Recipe(warmup=0))
+
+
 @functools.cache
-def trained(count, jitted):
-    model = in_float32(count)
-    state = dsv4.TrainState.create(dsv4.add_lora(model, 2, rngs=nnx.Rngs(0)), dsv4.Recipe(warmup=0))
+def trained(count, jitted, config):
+    model = in_float32(count, config)
+    state = with_adapters(model)
     step = jax.jit(dsv4.train_step) if jitted else dsv4.train_step
     state, _ = step(state, tokens(LONG))
     with compilations() as compiled:
@@ -89,9 +95,27 @@ def trained(count, jitted):
 
 
 @pytest.mark.parametrize("jitted", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_training_is_the_same_and_leaves_the_experts_where_they_are(jitted):
-    for got, want in zip(trained(2, jitted), trained(0, True), strict=True):
+@pytest.mark.parametrize("config", [CONFIG, pytest.param(small.CONFIG, marks=pytest.mark.slow)])
+def test_training_is_the_same_and_leaves_the_experts_where_they_are(jitted, config):
+    for got, want in zip(trained(2, jitted, config), trained(0, True, config), strict=True):
         assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
+
+
+def test_a_training_step_copies_each_layer_twice_but_the_last_and_keeps_none(monkeypatch):
+    state, copies, to_device = with_adapters(in_float32(2)), [], streaming.to_device
+
+    def noted(codes):
+        copies.append(weakref.ref((own := to_device(codes))[0]))
+        return own
+
+    dsv4.train_step(state, tokens(LONG))
+    monkeypatch.setattr(streaming, "to_device", noted)
+    gc.disable()  # A cycle would keep gigabytes on a full GPU.
+    try:
+        dsv4.train_step(state, tokens(LONG))
+        assert [copy() for copy in copies] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def test_by_default_only_the_overflow_is_offloaded(monkeypatch):
