@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import functools
+import math
 import os
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array
@@ -22,7 +25,7 @@ from dsv4_jax.model import offload as offloading
 from dsv4_jax.model.model import Files, Model, fitted, log_approximations, make_spec
 from dsv4_jax.sharding.mesh import spec_of
 
-_THREADS = 8
+_THREADS, _PIECE = 8, 1 << 24
 _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -68,7 +71,7 @@ def load(
 
 
 def _fill(model: Model, entries: dict[Path, list[Entry]], on_host: set[int]) -> None:
-    """Each thread has one variable in host memory at a time, and only what this process's devices hold of it.
+    """Each thread reads one variable at a time, and only what this process's devices hold of it.
 
     `on_host` has the ids of the variables that stay there.
     """
@@ -94,8 +97,8 @@ def _fill(model: Model, entries: dict[Path, list[Entry]], on_host: set[int]) -> 
                 value = jax.make_array_from_callback(shape, sharding, own)
             else:
                 with jax.default_device(device):  # The caller's holds for its own thread alone.
-                    put = offloading.to_host if id(variables.get(path)) in on_host else jax.device_put
-                    value = put(share(path, (slice(None),) * 2))
+                    value = _in_pieces(functools.partial(share, path), shape, entries[path][0].dtype)
+                    value = offloading.to_host(value) if id(variables.get(path)) in on_host else value
             progress.advance(task, sum(entry.size for entry in entries[path]))
             return value.block_until_ready()
 
@@ -108,6 +111,26 @@ def _fill(model: Model, entries: dict[Path, list[Entry]], on_host: set[int]) -> 
                 elif not linear.spec.numerics.packed:
                     value = dequantize(Packed(value, read((*path[:-1], "scale")), linear.format), dtype)
                 variable.set_value(jax.device_put(value, sharding_of(path, value.shape)) if mesh else value)
+
+
+def _in_pieces(read: Callable[[tuple[slice, ...]], np.ndarray], shape: tuple[int, ...], stored: str) -> Array:
+    """An array on the device, through small buffers that are used again: fresh host pages are slower than the files."""
+    dtype = shards.DTYPES[stored]
+    step = max(_PIECE // (math.prod(shape[1:]) * dtype.itemsize), 1)
+    if step >= shape[0]:
+        return jax.device_put(read((slice(None),) * 2))
+    bits = np.dtype(f"i{dtype.itemsize}")  # On a CPU, XLA would widen all of an FP8 array for each piece.
+    whole = jnp.zeros(shape, jax.dtypes.canonicalize_dtype(bits))
+    for start in range(0, shape[0], step):
+        start = min(start, shape[0] - step)  # One shape, so one compilation.
+        piece = read((slice(start, start + step), slice(None)))
+        whole = _written(whole, piece.view(bits), start).block_until_ready()
+    return whole if dtype == bits else jax.lax.bitcast_convert_type(whole, dtype)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _written(whole: Array, piece: np.ndarray, start: int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(whole, piece, start, 0)
 
 
 def _check_values(model: Model, path: Path, stack: np.ndarray, first: int) -> None:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import huggingface_hub
 import jax
@@ -54,6 +55,13 @@ def test_saving_an_exact_model_quantizes_it(folder, loaded, tmp_path, case):
     headers = [{name: tensor[:2] for name, tensor in contents(path).items()} for path in (tmp_path, folder(case))]
     assert headers[0] == headers[1]
     assert_same_weights(dsv4.load(tmp_path, "exact"), loaded(case, "exact"))
+
+
+@pytest.mark.parametrize("case", ["tiny", pytest.param("tiny_base", marks=pytest.mark.slow)])
+def test_tensors_that_are_read_in_pieces_keep_their_bytes(folder, tmp_path, monkeypatch, case):
+    monkeypatch.setattr(sys.modules[dsv4.load.__module__], "_PIECE", 3000)  # The last pieces overlap.
+    dsv4.save(dsv4.load(folder(case)), tmp_path)
+    assert contents(tmp_path) == contents(folder(case))
 
 
 def test_saving_over_a_checkpoint_keeps_other_files(copy):
