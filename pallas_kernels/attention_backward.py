@@ -39,6 +39,7 @@ from pallas_kernels.common import (
     ROWS,
     Ref,
     accumulator,
+    anew,
     arrive_if,
     by_row,
     claim,
@@ -178,11 +179,6 @@ def _load(plan: Plan, s: _Scratch, heads: Sequence[Ref], lists: Any, firsts: Seq
         plgpu.barrier_wait(free.at[0])
 
 
-def _anew(index: int, step: Array) -> Array:
-    """`index`, in a form that keeps the compiler from working out addresses ahead of the loop, which would spill."""
-    return index + (step >> 30)
-
-
 def _await_heads(s: _Scratch, i: Array) -> None:
     plgpu.barrier_wait(s.heads_full)
     gather.wait(s.landed, jnp.int32(1), i)
@@ -207,7 +203,7 @@ def _baselines(s: _Scratch, out: Ref, d_totals: Ref, baselines: Ref, i: Array, i
             own += (run.astype(jnp.float32) * d_run.astype(jnp.float32)).sum(axis=1)
         return own
 
-    own = lax.fori_loop(0, _anew(2, item), add, own)
+    own = lax.fori_loop(0, anew(2, item), add, own)
     baselines[item] = own
     return own
 
@@ -217,7 +213,7 @@ def _score(plan: Plan, s: _Scratch, tiles: Any, half: int, start: Callable[..., 
     quarters = [pl.ds(start, _QUARTER) for start in (0, _QUARTER)]
 
     def products(step: Array, acc: Ref) -> Array:
-        for part in (_anew(0, step), _anew(1, step)):
+        for part in (anew(0, step), anew(1, step)):
             plgpu.wgmma(acc, s.heads.at[half, part], s.rows.at[part].transpose((1, 0)))
         return acc[...]
 
@@ -244,15 +240,15 @@ def _score(plan: Plan, s: _Scratch, tiles: Any, half: int, start: Callable[..., 
                     plgpu.barrier_arrive(s.scored.at[buffer])
                 plgpu.barrier_wait(s.scored.at[buffer])
                 for acc, columns in zip(accs, quarters, strict=True):
-                    plgpu.wgmma(acc, s.scores.at[buffer, 1], s.rows.at[_anew(half, step), :, columns])
+                    plgpu.wgmma(acc, s.scores.at[buffer, 1], s.rows.at[anew(half, step), :, columns])
                 plgpu.wgmma_wait(0)
                 arrive_if(step < last - 1, s.rows_free.at[0])
 
             release(s.heads_free.at[0])
             for acc, columns in zip(accs, quarters, strict=True):
-                s.rows[_anew(half, last), :, columns] = acc[...].astype(jnp.bfloat16)
+                s.rows[anew(half, last), :, columns] = acc[...].astype(jnp.bfloat16)
             plgpu.commit_smem()
-            passing.store(s.rows.at[_anew(half, last)], d_q.at[plan.item(i), :, pl.ds(half * HALF, HALF)], WIDTH)
+            passing.store(s.rows.at[anew(half, last)], d_q.at[plan.item(i), :, pl.ds(half * HALF, HALF)], WIDTH)
             release(s.rows_free.at[0])
 
         pl.run_scoped(accumulate, *[accumulator(_QUARTER)] * 2)
@@ -296,7 +292,7 @@ def _scatter(plan: Plan, s: _Scratch, tiles: Any, sums: Ref, unit: Ref | None) -
                 return product(run + 1, lambda: add(run, d_rows))
 
             last_run = jnp.int32(WIDTH // _RUN - 1)
-            add(last_run, lax.fori_loop(0, last_run, following, product(_anew(0, step), lambda: None)))
+            add(last_run, lax.fori_loop(0, last_run, following, product(anew(0, step), lambda: None)))
             release(s.scores_free.at[buffer])
 
         plgpu.barrier_arrive(s.heads_free.at[0])

@@ -79,6 +79,11 @@ def ceil_div(a: Array, b: int) -> Array:
     return lax.div(a + (b - 1), b)
 
 
+def anew(number: int, step: Array) -> Array:
+    """`number`, hidden from the compiler, which would spend registers to unroll a loop or hoist addresses."""
+    return number + (step >> 30)
+
+
 def largest_divisor(number: int, most: int) -> int:
     return max(n for n in range(1, number + 1) if number % n == 0 and (n == 1 or n <= most))
 

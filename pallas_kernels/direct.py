@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from pallas_kernels import quantize, target, vectors, warps, widen
-from pallas_kernels.common import Ref, iota, largest_divisor, launch
+from pallas_kernels.common import Ref, anew, iota, largest_divisor, launch
 from pallas_kernels.streamed_loop import BLOCK, Matrix
 from pallas_kernels.warps import Each, Held
 
@@ -111,8 +111,15 @@ def matmul(
                     sums[i * len(totals) + n, wg] = total
 
             if passes > 1:
-                tokens = tokens_of(0)
-                pl.loop(0, passes)(lambda i: keep(i, multiply(0, fetch(0, top + i * height), tokens, zeros)))
+                codes, tokens = fetch(0, top), tokens_of(0)
+
+                def one_pass(i: Array, codes: list[Any]) -> list[Any]:
+                    following = fetch(0, top + (i + 1) * height)
+                    keep(i, multiply(0, codes, tokens, zeros))
+                    return following
+
+                codes = lax.fori_loop(0, anew(passes - 1, block), one_pass, codes)
+                keep(passes - 1, multiply(0, codes, tokens, zeros))
             else:
                 keep(0, lax.fori_loop(0, turns, lambda i, old: multiply(i, fetch(i, top), tokens_of(i), old), zeros))
             plgpu.barrier_arrive(summed)
@@ -133,10 +140,11 @@ def _shape(tiles: int, out: int, steps: int, bits: int, gated: bool, eights: int
 
     More rows share the work on the tokens. Fewer leave room for more warps, and so for more loads in flight.
     """
+    if tiles == 1 and steps <= 8:  # A warp has one run of the columns, and can keep its tokens.
+        most = min(8, pl.cdiv(out // 16, 2 * target.multiprocessors())) if eights > 1 else 1
+        return 1 + gated, pl.cdiv(steps, 4), largest_divisor(out // 16, most)
     parts = 2 if gated or tiles > 1 or (eights > 1 and bits == 8 and out >= 4096) else 1
     blocks = tiles * out // (16 * parts) * (1 + gated)
-    if tiles == 1 and steps <= 8:  # A warp has one run of the columns, and can keep its tokens.
-        return parts, pl.cdiv(steps, 4), largest_divisor(blocks, min(4, blocks // 256)) if eights > 1 else 1
     most = 4 if bits == 16 and eights == 1 else min(4, pl.cdiv(4 * target.multiprocessors(), blocks))
     return parts, largest_divisor(pl.cdiv(steps, 4), most), 1
 

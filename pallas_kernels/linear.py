@@ -114,33 +114,34 @@ def block_scaled(
             halves = [load(scales.at[k, pl.ds(row + half * 128 + wg * 64, 64)], ROWS) for half in range(2)]
             return halves, weight.exponents[0, column, k].astype(jnp.int32)
 
+        def write(i: Array, half: int, total: Array) -> None:
+            (row, column), own = tile(i), staging.at[wg]
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            own[...] = total.astype(jnp.bfloat16)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(own, out.at[pl.ds(row + half * 128 + wg * 64, 64), pl.ds(column * BLOCK, BLOCK)])
+
         def compute(i: Array, first: Any) -> Any:
-            def step(k: Array, carry: Any) -> Any:
-                (totals, (halves, exponent)), slot, last = carry, lax.rem(i * steps + k, _SLOTS), k == steps - 1
-                following = factors(i + last.astype(jnp.int32), jnp.where(last, 0, k + 1))
+            def step(k: Array, carry: Any, last: bool = False) -> Any:
+                (totals, (halves, exponent)), slot = carry, lax.rem(i * steps + k, _SLOTS)
+                following = factors(i + 1, jnp.int32(0)) if last else factors(i, k + 1)
                 new = []
                 for half, (total, scale) in enumerate(zip(totals, halves, strict=True)):
+                    factor = lax.optimization_barrier(scale * power(exponent))
                     # A wait of its own also keeps ptxas from starting both products at once, which would spill.
                     plgpu.barrier_wait(full[half].at[slot])
                     part = product(x.at[slot, half, pl.ds(wg * 64, 64)], w.at[slot])
                     if half:
                         plgpu.barrier_arrive(free.at[slot])
-                    total += part * by_row(scale * power(exponent), BLOCK)
+                    total += part * by_row(factor, BLOCK)
                     new.append(lax.optimization_barrier(total))
+                    if last:  # So that the first half leaves while the second is multiplied.
+                        write(i, half, total)
                 return new, following
 
             zeros = plgpu.layout_cast(jnp.zeros((64, BLOCK), jnp.float32), MATRIX)
-            totals, following = lax.fori_loop(0, steps, step, ([zeros, zeros], first))
-            row, column = tile(i)
-            for half, total in enumerate(totals):
-                own = staging.at[wg]
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                own[...] = total.astype(jnp.bfloat16)
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(
-                    own, out.at[pl.ds(row + half * 128 + wg * 64, 64), pl.ds(column * BLOCK, BLOCK)]
-                )
-            return following
+            carry = lax.fori_loop(0, steps - 1, step, ([zeros, zeros], first))
+            return step(jnp.int32(steps - 1), carry, last=True)[1]
 
         @pl.when(wg < 2)
         def _() -> None:

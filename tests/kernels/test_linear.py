@@ -29,7 +29,9 @@ def check(got, args):
     assert error(got, on_kernel(*args, "xla"), axis=1).max() <= 4e-3
 
 
-@pytest.mark.parametrize("sizes", [(128, 1, 640), (128, 17, 256), (256, 17, 2, 128), (384, 65, 256), (256, 260, 384)])
+@pytest.mark.parametrize(
+    "sizes", [(128, 1, 640), (128, 9, 128), (128, 17, 256), (256, 17, 2, 128), (384, 65, 256), (256, 260, 384)]
+)
 @pytest.mark.kernel
 def test_interpreted(sizes):
     args = case(*sizes)
@@ -50,6 +52,7 @@ def test_compiles(capfd, sizes):
     [
         (32768, 1, 1024),
         (32768, 13, 1024),
+        (8192, 16, 1024),
         (1536, 9, 7168),
         (384, 16, 640),
         (1536, 17, 7168),
@@ -124,7 +127,7 @@ def test_gated_and_dense_interpreted():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(2048, 1, 4096), (256, 16, 4096), (3072, 9, 7168)])
+@pytest.mark.parametrize("sizes", [(2048, 1, 4096), (256, 16, 4096), (3072, 9, 7168), (8192, 9, 512)])
 def test_gated_and_dense_on_gpu(sizes):
     args = few_case(*sizes)
     check_few(twice(of_few, *args), args)
