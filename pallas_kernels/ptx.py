@@ -1,6 +1,9 @@
 """Inline PTX, for the instructions that Pallas lacks. Every use has a plain twin for the interpreter."""
 
+import contextlib
 import dataclasses
+import functools
+import importlib
 import math
 from typing import Any, NamedTuple
 
@@ -15,6 +18,11 @@ from pallas_kernels import target
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
 EVICT_FIRST = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+
+# Mosaic starts ptxas to ask its version at every cast of a predicate or a byte: over a second for a decode step.
+with contextlib.suppress(ImportError, AttributeError):  # Without CUDA, or in a jax that does not ask.
+    _extension: Any = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
+    _extension._get_ptxas_isa_version = functools.cache(_extension._get_ptxas_isa_version)
 
 
 class Shared(NamedTuple):
