@@ -79,14 +79,15 @@ class Adapter(Module):
         """Each group of inputs has its own run of the outputs."""
         low = (self.gain * einsum("...i,ri->...r", x, self.a[...])).astype(x.dtype)
         runs = self.b[...].reshape(x.shape[-2], -1, low.shape[-1])
-        return jax.lax.collapse(einsum("...gr,gor->...go", low, runs), -2)
+        return jax.lax.collapse(einsum("gor,...gr->...go", runs, low), -2)  # In the other order it lies transposed.
 
 
 class Adaptable(Module):
     lora: Adapter | None
 
     def _adapted(self, y: Float[Array, "... out"], x: Float[Array, "... groups in"]) -> Float[Array, "... out"]:
-        return y if self.lora is None else (y + self.lora(x)).astype(y.dtype)
+        """Without the barrier, XLA keeps the adapter's float32 result, and every reader of the sum reads both terms."""
+        return y if self.lora is None else jax.lax.optimization_barrier((y + self.lora(x)).astype(y.dtype))
 
 
 class Dense(Adaptable):
