@@ -6,11 +6,11 @@ import pytest
 # The compiler's GB for each GPU, by `dsv4 plan --compile` with jax 0.11.2.
 COMPILED = {
     "--layers 4 --mesh expert=2,tensor=2 --batch 16 --length 8192": 5.56,
-    "--layers 4 --mesh expert=2,context=2 --mode lora --batch 2 --length 8192": 15.30,
+    "--layers 4 --mesh expert=2,context=2 --mode lora --batch 2 --length 8192": 14.69,
     "--layers 3 --mesh data=2,expert=4 --mode qat --batch 8 --length 2048": 48.62,
     "--layers 4 --length 1048000": 17.72,
     "--mesh expert=4 --batch 16 --length 32768": 51.26,
-    "--mode lora --mesh expert=4,context=2 --batch 4 --length 8192": 65.37,
+    "--mode lora --mesh expert=4,context=2 --batch 4 --length 8192": 64.50,
 }
 
 
