@@ -97,8 +97,10 @@ def _fill(model: Model, entries: dict[Path, list[Entry]], on_host: set[int]) -> 
                 value = jax.make_array_from_callback(shape, sharding, own)
             else:
                 with jax.default_device(device):  # The caller's holds for its own thread alone.
-                    value = _in_pieces(functools.partial(share, path), shape, entries[path][0].dtype)
-                    value = offloading.to_host(value) if id(variables.get(path)) in on_host else value
+                    if id(variables.get(path)) in on_host:
+                        value = offloading.to_host(share(path, (slice(None),) * 2))
+                    else:
+                        value = _in_pieces(functools.partial(share, path), shape, entries[path][0].dtype)
             progress.advance(task, sum(entry.size for entry in entries[path]))
             return value.block_until_ready()
 
