@@ -123,16 +123,11 @@ def _own_share(layer: Block, run: Any, untrained: Indexer | None) -> tuple[tuple
     return (residual, picks), local.total(sums, *TOKENS)
 
 
-def queue_for(model: Model, rows: Rows, mtp: bool) -> Queue:
-    return Queue([*model.layers, *list(model.mtp)[:mtp]], rows.tokens.size, offload.ON_THEIR_WAY)
-
-
-def sums_of(
-    model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall: bool = False, queue: Queue | None = None
-) -> Metrics:
+def sums_of(model: Model, rows: Rows, stage: str, remat: bool, mtp: bool, recall: bool = False) -> Metrics:
     """Each loss summed over the tokens and the layers, and each layer's load."""
     _checks.one_of("stage", stage, STAGES)
-    mesh, queue = model.spec.mesh, queue or queue_for(model, rows, mtp)
+    mesh = model.spec.mesh
+    queue = Queue([*model.layers, *list(model.mtp)[:mtp]], rows.tokens.size, offload.ON_THEIR_WAY)
     rows = Rows(*(spread.padded(x, mesh) for x in rows))
     batch = dataclasses.replace(spread.packed(mesh, model.config, rows.segment_ids), dense=stage != "sparse")
     tokens, failed = flatten(rows.tokens, rows.segment_ids != 0, model.config.vocab_size)
@@ -161,11 +156,9 @@ def _over_layers(each: list[Metrics], names: tuple[str, ...]) -> Metrics:
     return sums | {"expert_load": jnp.stack([own["expert_load"] for own in each])}
 
 
-def weighted(
-    model: Model, rows: Rows, counts: Metrics, recipe: Recipe, stage: str, step: Any, queue: Queue | None = None
-) -> tuple[Array, Metrics]:
+def weighted(model: Model, rows: Rows, counts: Metrics, recipe: Recipe, stage: str, step: Any) -> tuple[Array, Metrics]:
     """What `rows` add to the loss of a batch that has `counts`."""
-    sums = sums_of(model, rows, stage, recipe.remat, mtp=recipe.mtp_weight > 0, queue=queue)
+    sums = sums_of(model, rows, stage, recipe.remat, mtp=recipe.mtp_weight > 0)
     means = {name: sums[name] / jnp.maximum(count, 1) for name, count in counts.items()}
     total = means["cross_entropy"] + recipe._mtp_weight(step) * means["mtp"]
     for name, weight in (("indexer", recipe.indexer_weight), ("balance", recipe.balance_weight)):

@@ -125,11 +125,8 @@ def _gradients(
     state.recipe._check_batch(len(rows.tokens))
 
     def of_part(rows: Rows) -> tuple[Values, Metrics]:
-        # The link gets to work while Python rebuilds the model.
-        queue = objective.queue_for(state.model, rows, state.recipe.mtp_weight > 0)
-
         def loss(values: Values) -> tuple[Array, Metrics]:
-            return objective.weighted(flat.replaced(values), rows, counts, state.recipe, stage, state.step, queue)
+            return objective.weighted(flat.replaced(values), rows, counts, state.recipe, stage, state.step)
 
         return jax.grad(loss, has_aux=True)(values)
 
