@@ -17,6 +17,10 @@ from tests.training.small import command
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = [
+    pytest.param(file, id=file.stem, marks=[pytest.mark.slow] * (file.stem != "1-tour"))
+    for file in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
 
 
 def samples(page):
@@ -24,7 +28,7 @@ def samples(page):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", NOTEBOOKS)
 def test_a_notebook_runs_and_draws_the_pictures_that_it_is_committed_with(file):
     def pictures():
         return sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
