@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from dsv4_jax.bench.measure import BF16_FLOPS, BYTES, Workload
-from dsv4_jax.formats.blocks import FP8_ROWS
-from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops.attention import attention
-from dsv4_jax.ops.keys import Keys
+from dsv4_jax.ops.kv_view import KVView
+from dsv4_jax.quant.formats import FP8_ROWS
+from dsv4_jax.quant.rows import Paged, Store
 
 _WIDTH, _WINDOW, _COMPRESSED = 512, 128, 16384
 _TOLERANCE = 6e-3  # Both sides round the probabilities and the output to bfloat16, by 2^-9 each.
@@ -30,8 +30,8 @@ def prefill(heads: int, picks: int, cached: bool = False, tokens: int = 4096, po
     recent = jax.random.normal(keys[1], (tokens + _WINDOW - 1, _WIDTH), jnp.bfloat16)
     older = _paged(keys[2], pool, 32) if cached else jax.random.normal(keys[2], (pool, _WIDTH), q.dtype)
     zeros = jnp.zeros(tokens, jnp.int32)
-    window = Keys(recent, jnp.arange(tokens), zeros + _WINDOW, _WINDOW)
-    compressed = Keys(older, zeros, zeros + picks, picks, _picks(keys[3], tokens, picks, pool))
+    window = KVView(recent, jnp.arange(tokens), zeros + _WINDOW, _WINDOW)
+    compressed = KVView(older, zeros, zeros + picks, picks, _picks(keys[3], tokens, picks, pool))
     flops = 4 * tokens * heads * (_WINDOW + picks) * _WIDTH
     args = q, (window, compressed), jax.random.normal(keys[4], (heads,))
     return Workload(attention, args, flops / BF16_FLOPS, _TOLERANCE)
@@ -41,7 +41,7 @@ def train(pool: int = _COMPRESSED) -> Workload:
     """`prefill`, and the gradients of its output for the queries, the rows and the sink."""
     forward = prefill(heads=64, picks=512, pool=pool)
 
-    def run(q: Array, sources: tuple[Keys, ...], sink: Array, d_out: Array, backend: str) -> tuple[Array, ...]:
+    def run(q: Array, sources: tuple[KVView, ...], sink: Array, d_out: Array, backend: str) -> tuple[Array, ...]:
         out, pull = jax.vjp(lambda *args: attention(*args, backend=backend)[0], q, sources, sink)
         d_q, d_sources, d_sink = pull(d_out)
         return out, d_q, *(keys.rows for keys in d_sources), d_sink
@@ -56,8 +56,8 @@ def decode(requests: int = 64, heads: int = 64, picks: int = 512) -> Workload:
     keys, each = jax.random.split(jax.random.key(0), 5), jnp.arange(requests)
     q = jax.random.normal(keys[0], (requests, heads, _WIDTH), jnp.bfloat16)
     ring, pages = _paged(keys[1], requests * _WINDOW, 1), _paged(keys[2], requests * _COMPRESSED, 32)
-    window = Keys(ring, each * _WINDOW, jnp.full(requests, _WINDOW), _WINDOW)
-    compressed = Keys(pages, each * _COMPRESSED, jnp.full(requests, picks), picks, _picks(keys[3], requests, picks))
+    window = KVView(ring, each * _WINDOW, jnp.full(requests, _WINDOW), _WINDOW)
+    compressed = KVView(pages, each * _COMPRESSED, jnp.full(requests, picks), picks, _picks(keys[3], requests, picks))
     size = requests * (584 * (_WINDOW + picks) + 4 * heads * _WIDTH)
     args = q, (window, compressed), jax.random.normal(keys[4], (heads,))
     return Workload(attention, args, size / BYTES, _TOLERANCE)

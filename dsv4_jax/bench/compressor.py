@@ -8,13 +8,13 @@ from flax import nnx
 from jaxtyping import Array
 
 from dsv4_jax.bench.measure import BF16_FLOPS, Workload, relative_error
-from dsv4_jax.cache import state
-from dsv4_jax.config import Config
-from dsv4_jax.formats.numerics import RELEASE
-from dsv4_jax.formats.rows import Store
-from dsv4_jax.model import batch
-from dsv4_jax.model.compressor import Compressor
-from dsv4_jax.model.weights import Spec
+from dsv4_jax.cache import kv_cache
+from dsv4_jax.config.config import Config
+from dsv4_jax.layers.compressor import Compressor
+from dsv4_jax.layers.spec import Spec
+from dsv4_jax.quant.numerics import RELEASE
+from dsv4_jax.quant.rows import Store
+from dsv4_jax.runtime import metadata as batch
 
 _TOLERANCE = 4e-3  # Sums in another order move a few values to the neighbouring bfloat16 or FP8.
 
@@ -23,7 +23,7 @@ def prefill(tokens: int = 8192) -> Workload:
     """From x to the packed pages, at ratio 4."""
     config = Config.preset("flash").first_layers(3)
     modules = {b: Compressor(Spec(config, RELEASE, b), 4, nnx.Rngs(0)) for b in ("pallas", "xla")}
-    cache = state.empty(config, RELEASE, 1, tokens)
+    cache = kv_cache.empty(config, RELEASE, 1, tokens)
     run = batch.in_rows(config, batch.Spans(cache.lengths, jnp.array([tokens])), tokens, cache._table)
     x = jax.random.normal(jax.random.key(0), (tokens, config.hidden_size), jnp.bfloat16)
 

@@ -11,18 +11,18 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from dsv4_jax import _device
-from dsv4_jax.bench import floors
+from dsv4_jax.bench import roofline
 from dsv4_jax.bench.measure import wall_time
 from dsv4_jax.bench.serving import decode_step_us
-from dsv4_jax.cache.state import Cache, LayerState
+from dsv4_jax.cache.kv_cache import Cache, LayerState
 from dsv4_jax.inference import step
 from dsv4_jax.inference.engine import BURST, Engine
 from dsv4_jax.inference.pages import pages_for
-from dsv4_jax.model import spread
-from dsv4_jax.model.batch import Batch, single
-from dsv4_jax.model.block import Block
-from dsv4_jax.model.model import Model, init_cache
-from dsv4_jax.ops.hyper import Residual
+from dsv4_jax.layers.block import Block
+from dsv4_jax.model import Model, init_cache
+from dsv4_jax.ops.mhc import Residual
+from dsv4_jax.runtime import spread
+from dsv4_jax.runtime.metadata import AttentionMetadata, single
 
 Profile = Callable[..., dict[str, float]]
 _NEW_TOKENS, _CHUNK = 576, 8192
@@ -32,7 +32,9 @@ def prompts(model: Model, *shape: int) -> Int[np.ndarray, "..."]:
     return np.random.default_rng(0).integers(2, model.config.vocab_size, shape, np.int32)
 
 
-def _experts_hit(model: Model, tokens: Any, parts: Sequence[Batch], states: Sequence[LayerState | None]) -> list[int]:
+def _experts_hit(
+    model: Model, tokens: Any, parts: Sequence[AttentionMetadata], states: Sequence[LayerState | None]
+) -> list[int]:
     def run(i: int, layer: Block, residual: Residual, picks: Any) -> Any:
         residual, _, notes = layer.extend(residual, tokens, parts, states[i], picks)
         return (residual, notes.picks), len(np.unique(layer.ffn.gate(notes.routed, tokens).experts))
@@ -57,7 +59,7 @@ def prefill(model: Model, tokens: int, profile: Profile | None = None) -> dict[s
 
     if not np.isfinite(call()).all():
         raise ValueError("the logits are not finite")
-    result = {"us": round(wall_time(call)), "floor_us": round(1e6 * floors.prefill_seconds(model, tokens))}
+    result = {"us": round(wall_time(call)), "floor_us": round(1e6 * roofline.prefill_seconds(model, tokens))}
     result |= {"profile": profile(call)} if profile else {}
     hit = _experts_hit(model, prompt[0], [single(model.config, tokens)], [None] * len(model.layers))
     return result | {"experts_hit": hit}
@@ -97,7 +99,7 @@ def decode(model: Model, requests: int, context: int, profile: Profile | None = 
     assert following is not None
     run = step.run_alone(model.config, engine._sizes, engine._slots, following.plan)
     hit = _experts_hit(model, run.tokens, run.parts, engine._layers)
-    return result | {"floor_us": round(1e6 * floors.decode_seconds(model, hit)), "experts_hit": hit}
+    return result | {"floor_us": round(1e6 * roofline.decode_seconds(model, hit)), "experts_hit": hit}
 
 
 def long_prompts(model: Model, lengths: tuple[int, ...] = (10_000, 100_000, 1_048_000)) -> dict[str, Any]:
@@ -112,9 +114,9 @@ def long_prompts(model: Model, lengths: tuple[int, ...] = (10_000, 100_000, 1_04
             raise ValueError("the logits are not finite")
         results[f"{length} tokens"] = {
             "seconds": round(time.perf_counter() - start, 3),
-            "floor_seconds": round(floors.prefill_seconds(model, length), 3),
+            "floor_seconds": round(roofline.prefill_seconds(model, length), 3),
             "cache_bytes": _device.bytes_of(step.empty.eval_shape(model.spec, engine._sizes, pages_for(length))[0]),
-            "least_cache_bytes": floors.cache_bytes(model.config, length),
+            "least_cache_bytes": roofline.cache_bytes(model.config, length),
         }
     memory = engine._lowered(engine._plans()[-1]).compile().memory_analysis()
     return results | {"step_bytes": memory and memory.temp_size_in_bytes}

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from dsv4_jax.bench.measure import BYTES, FP8_FLOPS, Workload
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, quantize
-from dsv4_jax.model.weights import packed_normal
+from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops.linear import FEW, linear
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, quantize
 
 _TOLERANCE = 2e-3  # Half a bfloat16 step, if every result were rounded the other way.
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from dsv4_jax.bench.measure import BYTES, FP8_FLOPS, Workload
-from dsv4_jax.config import Config
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, MXFP4
-from dsv4_jax.model.weights import packed_normal
+from dsv4_jax.config.config import Config
+from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import moe
 from dsv4_jax.ops.routing import route
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, MXFP4
 
 # The FP8 tensor cores sum with about 14 bits, an error near 3e-4 of a gate. That moves about one hidden value in 200
 # to the neighbouring FP8, 9% away, which makes 6e-3.

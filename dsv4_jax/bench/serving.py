@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from dsv4_jax.cache.state import Cache
+from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.inference.engine import BURST, Engine
 from dsv4_jax.inference.request import Request
-from dsv4_jax.model.model import Model, init_cache
+from dsv4_jax.model import Model, init_cache
 from dsv4_jax.text.tokenizer import Tokenizer
 
 _STEPS = 32

@@ -9,9 +9,10 @@ from flax import nnx
 from jaxtyping import Array
 
 from dsv4_jax.bench.measure import BF16_FLOPS, BYTES, Workload
-from dsv4_jax.config import Config
-from dsv4_jax.model.model import Model, abstract
-from dsv4_jax.training import objective, parameters
+from dsv4_jax.config.config import Config
+from dsv4_jax.model import Model, abstract
+from dsv4_jax.training import parameters
+from dsv4_jax.training.losses import objective
 from dsv4_jax.training.recipe import Recipe
 
 

@@ -10,16 +10,17 @@ import numpy as np
 from flax import nnx
 
 from dsv4_jax import _device
-from dsv4_jax.bench import floors
+from dsv4_jax.bench import roofline
 from dsv4_jax.bench.latency import Profile, burst_of, engine_for, prompts
 from dsv4_jax.bench.measure import wall_time
 from dsv4_jax.bench.serving import decode_step_us
-from dsv4_jax.config import Config
+from dsv4_jax.config.config import Config
 from dsv4_jax.inference.engine import BURST
-from dsv4_jax.model import offload, streaming
-from dsv4_jax.model.model import Model
+from dsv4_jax.model import Model
 from dsv4_jax.planning.estimate import least_offload
 from dsv4_jax.planning.job import Job
+from dsv4_jax.runtime.offload import placement as offload
+from dsv4_jax.runtime.offload import prefetch as streaming
 from dsv4_jax.training.lora import add_lora
 from dsv4_jax.training.recipe import Recipe
 from dsv4_jax.training.step import TrainState, train_step
@@ -64,10 +65,10 @@ def generation(config: Config, tokens: int = 8192, profile: Profile | None = Non
         engine.run()
 
     moved, k = offload.host_bytes(model.layers), config.num_experts_per_tok
-    first = _rates(tokens, _seconds(prefill), floors.prefill_seconds(model, tokens), moved, link)
+    first = _rates(tokens, _seconds(prefill), roofline.prefill_seconds(model, tokens), moved, link)
     first |= {"profile": profile(prefill, part="prefill")} if profile else {}
     us = decode_step_us(engine, [engine.submit(prompt, 16 * BURST, 1.0, stop_tokens=())], 8 * BURST)
-    compute = floors.decode_seconds(model, [k] * len(model.layers))
+    compute = roofline.decode_seconds(model, [k] * len(model.layers))
     second = _rates(1, us / 1e6, compute, moved * k / config.n_routed_experts, link)
     second |= {"profile": profile(burst_of(engine), part="decode")} if profile else {}
     return link | _peak() | {"prefill": first, "decode": second}
@@ -89,6 +90,6 @@ def lora(config: Config, tokens: int = 8192, profile: Profile | None = None) -> 
 
     # Forward, and backward to each product's input. The experts come once for each, but the last layer's stay.
     moved = max(2 * count - 1, 0) * offload.layer_bytes(config)
-    result = _rates(tokens, _seconds(step), 2 * floors.prefill_seconds(model, tokens), moved, link)
+    result = _rates(tokens, _seconds(step), 2 * roofline.prefill_seconds(model, tokens), moved, link)
     result |= {"profile": profile(step)} if profile else {}
     return link | _peak() | result | {"cross_entropy": losses}

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from dsv4_jax.bench import (
     attention,
+    batch_invariance,
     compressor,
-    hyper,
     indexer,
     latency,
     linear,
+    mhc,
     moe,
-    neighbours,
     serving,
-    starting,
+    startup,
     training,
     whole,
 )
@@ -35,8 +35,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "linear_prefill": functools.partial(linear.queries, tokens=4096),
     "linear_decode": functools.partial(linear.queries, tokens=16),
     "compressor_prefill": compressor.prefill,
-    "hyper_prefill": functools.partial(hyper.step, tokens=8192),
-    "hyper_decode": functools.partial(hyper.step, tokens=16),
+    "hyper_prefill": functools.partial(mhc.step, tokens=8192),
+    "hyper_decode": functools.partial(mhc.step, tokens=16),
     "train_4_layers": training.gradients,
 }
 
@@ -65,9 +65,9 @@ OF_MODELS = {
     "long_prompts": OfModel(latency.long_prompts, 4),
     "whole_generation": OfModel(whole.generation, None, profiled=True),
     "whole_lora": OfModel(whole.lora, None, profiled=True),
-    "loading": OfModel(starting.loading, 2),
-    "compiling": OfModel(starting.compiling, None),
+    "loading": OfModel(startup.loading, 2),
+    "compiling": OfModel(startup.compiling, None),
     "engine": OfModel(serving.many_requests, 4),
     "speculation": OfModel(serving.speculation, 2**31, "demo"),
-    "neighbours": OfModel(neighbours.neighbours, 1),
+    "neighbours": OfModel(batch_invariance.neighbours, 1),
 }

@@ -20,10 +20,10 @@ from dsv4_jax.checkpoint.names import Path
 from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.checkpoint.survey import Survey
-from dsv4_jax.formats.blocks import Packed, dequantize
-from dsv4_jax.model import offload as offloading
-from dsv4_jax.model.model import Files, Model, fitted, log_approximations, make_spec
-from dsv4_jax.sharding.mesh import spec_of
+from dsv4_jax.model import Files, Model, log_approximations, make_spec, plan_offload
+from dsv4_jax.parallel.mesh import spec_of
+from dsv4_jax.quant.formats import Packed, dequantize
+from dsv4_jax.runtime.offload import placement as offloading
 
 _THREADS, _PIECE = 8, 1 << 24
 _SMALL_FILES = (
@@ -59,9 +59,9 @@ def load(
     survey = Survey.of(source, whole, spec)
     model = survey.model
     if source.folder is None:
-        offload = fitted(model, offload)  # Before the download.
+        offload = plan_offload(model, offload)  # Before the download.
     entries = survey.entries(source)
-    on_host = offloading.spread_evenly(model.spec, fitted(model, offload))
+    on_host = offloading.spread_evenly(model.spec, plan_offload(model, offload))
     files = {name: source.find(name) for name in _SMALL_FILES}
     model._files = Files(tuple((name, file.read_bytes()) for name, file in files.items() if file))
     log_approximations(model.config)

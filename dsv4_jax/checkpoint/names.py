@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from dsv4_jax.config import Config
-from dsv4_jax.formats.numerics import RELEASE
-from dsv4_jax.model.model import Model, abstract
-from dsv4_jax.model.weights import Frozen, Linear, Spec
+from dsv4_jax.config.config import Config
+from dsv4_jax.layers.linear import Frozen, Linear
+from dsv4_jax.layers.spec import Spec
+from dsv4_jax.model import Model, abstract
+from dsv4_jax.quant.numerics import RELEASE
 
 Path = tuple[Any, ...]
 

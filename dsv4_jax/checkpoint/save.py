@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from dsv4_jax.checkpoint import names, shards
-from dsv4_jax.formats.blocks import quantize
-from dsv4_jax.model.model import Model
-from dsv4_jax.model.weights import stored_scales
-from dsv4_jax.sharding.processes import on_host, writing
+from dsv4_jax.layers.linear import stored_scales
+from dsv4_jax.model import Model
+from dsv4_jax.parallel.processes import on_host, writing
+from dsv4_jax.quant.formats import quantize
 from dsv4_jax.text.tokenizer import files_of
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from dsv4_jax.checkpoint.shards import Entry, read_header
-from dsv4_jax.config import Config, bundled
+from dsv4_jax.config.config import Config, bundled
 
 
 class Source:

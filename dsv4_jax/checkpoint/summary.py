@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 from dsv4_jax import _device
-from dsv4_jax.cache import state
+from dsv4_jax.cache import kv_cache
 from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.checkpoint.survey import Survey
-from dsv4_jax.config import Config
-from dsv4_jax.model.model import Model, abstract, explain, make_spec
+from dsv4_jax.config.config import Config
+from dsv4_jax.model import Model, abstract, explain, make_spec
 
 _STEPS = {"decode": (16, 1), "prefill": (1, 4096)}
 
@@ -56,10 +56,10 @@ def summary(source: Source | Config) -> dict[str, Any]:
 
 def _cache(model: Model) -> dict[str, float]:
     def size(pages: int) -> int:
-        empty = jax.eval_shape(lambda: state.empty(model.config, model.spec.numerics, 1, pages * state.PAGE))
+        empty = jax.eval_shape(lambda: kv_cache.empty(model.config, model.spec.numerics, 1, pages * kv_cache.PAGE))
         return _device.bytes_of(empty._layers)
 
-    return {"bytes_a_token": (size(2) - size(1)) / state.PAGE, "bytes_a_request": 2 * size(1) - size(2)}
+    return {"bytes_a_token": (size(2) - size(1)) / kv_cache.PAGE, "bytes_a_request": 2 * size(1) - size(2)}
 
 
 def _kernels(model: Model) -> dict[str, list[dict[str, str]]]:

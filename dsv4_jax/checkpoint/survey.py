@@ -14,9 +14,9 @@ from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.names import Path, Stored
 from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.checkpoint.source import Source
-from dsv4_jax.config import Config
-from dsv4_jax.model.model import Model, abstract
-from dsv4_jax.model.weights import Spec
+from dsv4_jax.config.config import Config
+from dsv4_jax.layers.spec import Spec
+from dsv4_jax.model import Model, abstract
 
 _log = logging.getLogger("dsv4_jax")
 

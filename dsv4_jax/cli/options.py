@@ -12,7 +12,7 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.checkpoint.source import Source
-from dsv4_jax.sharding.mesh import AXES
+from dsv4_jax.parallel.mesh import AXES
 
 _MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
 Checkpoint = Annotated[

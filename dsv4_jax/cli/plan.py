@@ -9,10 +9,10 @@ import typer
 
 from dsv4_jax import _checks
 from dsv4_jax.cli import options
-from dsv4_jax.model.offload import DEFAULT_HOST_LIMIT, HOST_LIMIT, host_limit_for
 from dsv4_jax.planning.compiled import compiled_bytes
 from dsv4_jax.planning.estimate import estimate, host_bytes, least_offload
 from dsv4_jax.planning.job import Job
+from dsv4_jax.runtime.offload.placement import DEFAULT_HOST_LIMIT, HOST_LIMIT, host_limit_for
 
 _GIGABYTES = {"h100": 85.0, "h200": 150.0}
 _USABLE, _JAX_TAKES = 0.95, 0.75

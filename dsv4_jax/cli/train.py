@@ -22,14 +22,14 @@ from dsv4_jax.cli.options import (
     config_of,
     mesh_of,
 )
-from dsv4_jax.model import offload as offloading
-from dsv4_jax.model.model import Files
+from dsv4_jax.model import Files
 from dsv4_jax.planning.estimate import least_offload
 from dsv4_jax.planning.job import Job
+from dsv4_jax.runtime.offload import placement as offloading
 from dsv4_jax.text import tokenizer as tokenizers
 from dsv4_jax.text.chat import MARKERS
-from dsv4_jax.training import documents, packing
-from dsv4_jax.training.documents import Document
+from dsv4_jax.training.data import documents, packing
+from dsv4_jax.training.data.documents import Document
 from dsv4_jax.training.recipe import MODES
 
 _DEFAULT = dsv4.Recipe()

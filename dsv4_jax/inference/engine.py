@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from dsv4_jax import _checks, _device
-from dsv4_jax.cache.state import PAGE
+from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference import step as device
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.plan import MOST_STEPS, Plan, Sizes
 from dsv4_jax.inference.request import Request, Settings, check_length, checked_sampling
 from dsv4_jax.inference.scheduler import Scheduler, Step
-from dsv4_jax.model import offload
-from dsv4_jax.model.model import Model
-from dsv4_jax.sharding.mesh import everywhere
-from dsv4_jax.sharding.processes import least
+from dsv4_jax.model import Model
+from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.parallel.processes import least
+from dsv4_jax.runtime.offload import placement as offload
 from dsv4_jax.text.tokenizer import Tokenizer
 
 CHUNK_TOKENS, PREFIXES, BURST = 4096, 32, 8
@@ -91,7 +91,7 @@ class Engine:
         )
         burst = _checks.integer("burst", burst, 1, MOST_STEPS)
         pages = _pages(model, self._sizes, cache_tokens)
-        self._layers, self._slots = offload.beside(device.empty(model.spec, self._sizes, pages), model)
+        self._layers, self._slots = offload.commit_to_devices(device.empty(model.spec, self._sizes, pages), model)
         self._scheduler, self._streams = Scheduler(self._sizes, pages, burst), itertools.count()
         self._in_flight: collections.deque[_Call] = collections.deque()
 
@@ -229,7 +229,7 @@ class Engine:
         return plans + [Plan.empty(self._sizes, 0, tokens) for tokens in self._sizes.prefill_tokens]
 
     def _arguments(self, plan: Plan) -> tuple[Any, ...]:
-        sent = everywhere(jax.tree.map(np.asarray, plan), self._model.spec.mesh)
+        sent = replicate(jax.tree.map(np.asarray, plan), self._model.spec.mesh)
         return self._structure, self._sizes, self._weights, self._layers, self._slots, sent
 
     def _by_layers(self, plan: Plan) -> bool:
@@ -288,7 +288,7 @@ def _flattened(model: Model) -> tuple[Any, list[jax.Array]]:
     """Flattening a model takes longer than a step, so it is done once. Its tokenizer is no reason to compile."""
     if not isinstance(model, Model):
         raise ValueError(f"expected a Model, got {type(model).__name__}")
-    model = offload.beside(jax.tree.map(jnp.asarray, model), model)
+    model = offload.commit_to_devices(jax.tree.map(jnp.asarray, model), model)
     model._files = None
     weights, structure = jax.tree.flatten(model)
     return _first_seen(structure), weights

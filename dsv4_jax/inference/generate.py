@@ -10,7 +10,7 @@ from dsv4_jax import _checks
 from dsv4_jax.inference import shapes
 from dsv4_jax.inference.engine import Engine, checked_drafts
 from dsv4_jax.inference.request import Settings, check_length, checked_sampling
-from dsv4_jax.model.model import Model
+from dsv4_jax.model import Model
 
 _MOST_REQUESTS = 256
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsv4_jax.cache.state import PAGE
+from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference.request import Request
 
 _REMEMBERED = 256

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
-from dsv4_jax.cache.state import PAGE
+from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference.pages import Pages, page_keys, pages_for
 from dsv4_jax.inference.plan import Plan, Row, Sizes
 from dsv4_jax.inference.request import Request

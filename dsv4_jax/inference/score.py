@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float32, Int
 
 from dsv4_jax import _checks
-from dsv4_jax.cache.state import Cache
+from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.inference import shapes
-from dsv4_jax.model.model import Model, init_cache
+from dsv4_jax.model import Model, init_cache
 from dsv4_jax.text.tokenizer import Tokenizer
 
 _CHUNKS = 32, 256, 1024  # The logits of the longest take half a gigabyte.

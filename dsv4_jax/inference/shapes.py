@@ -1,6 +1,6 @@
 """The few sizes that generation and scoring round up to, so that they compile a bounded number of shapes."""
 
-from dsv4_jax.model.model import Model
+from dsv4_jax.model import Model
 
 
 def power_of_two(n: int) -> int:

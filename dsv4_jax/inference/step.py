@@ -13,19 +13,19 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float32, Int, PRNGKeyArray
 
-from dsv4_jax.cache.state import LayerState, empty_layer
-from dsv4_jax.config import Config
-from dsv4_jax.formats.rows import gather, scatter
+from dsv4_jax.cache.kv_cache import LayerState, empty_layer
+from dsv4_jax.config.config import Config
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.plan import MOST_STEPS, Plan, Row, Sizes
 from dsv4_jax.inference.sampling import keys_of, sample, sample_as_needed
-from dsv4_jax.model import batch as batches
-from dsv4_jax.model import spread
-from dsv4_jax.model.batch import Batch, Spans
-from dsv4_jax.model.model import Model, logits_of
-from dsv4_jax.model.weights import Spec
-from dsv4_jax.ops.hyper import Streams
-from dsv4_jax.sharding.mesh import everywhere
+from dsv4_jax.layers.spec import Spec
+from dsv4_jax.model import Model, logits_of
+from dsv4_jax.ops.mhc import Streams
+from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.quant.rows import gather, scatter
+from dsv4_jax.runtime import metadata as batches
+from dsv4_jax.runtime import spread
+from dsv4_jax.runtime.metadata import AttentionMetadata, Spans
 
 Layers = tuple[LayerState, ...]
 
@@ -51,7 +51,7 @@ def empty(spec: Spec, sizes: Sizes, pages: int) -> tuple[Layers, Slots]:
     layer = functools.partial(empty_layer, config, spec.numerics, slots=slots, pages=pages)
     lengths, pending = jnp.zeros(sizes.requests, jnp.int32), jnp.zeros((sizes.requests, sizes.width), jnp.int32)
     layers = tuple(map(layer, config.compress_ratios[: config.num_hidden_layers]))
-    return everywhere((layers, Slots(lengths, pending, layer(0) if sizes.drafts else None)), spec.mesh)
+    return replicate((layers, Slots(lengths, pending, layer(0) if sizes.drafts else None)), spec.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -75,7 +75,7 @@ class _Run(NamedTuple):
     past: Int[Array, " n"]
     new: Int[Array, " n"]
     tokens: Int[Array, " t"]
-    parts: list[Batch]
+    parts: list[AttentionMetadata]
     ends: Int[Array, " chunks"]
     """Where in the run each chunk's last token is."""
 
@@ -123,7 +123,7 @@ def advance(
     def step(layers: Layers, slots: Slots) -> tuple[Layers, Slots, Results]:
         run = run_of(model.config, sizes, slots, plan)
         streams, layers = model._streams(run.tokens, run.parts, layers)
-        return everywhere((layers, *_finish(model, sizes, run, slots, plan, streams)), model.spec.mesh)
+        return replicate((layers, *_finish(model, sizes, run, slots, plan, streams)), model.spec.mesh)
 
     def further(i: Array, carry: tuple[Layers, Slots, Results]) -> tuple[Layers, Slots, Results]:
         layers, slots, new = step(*carry[:2])
@@ -134,7 +134,7 @@ def advance(
     rows = len(plan.decode.rows)
     places = jnp.zeros((MOST_STEPS, rows * sizes.width), jnp.int32)
     results = Results(places, places.astype(jnp.float32), places[:, :rows])
-    return everywhere(lax.fori_loop(0, plan.steps, further, (layers, slots, results)), model.spec.mesh)
+    return replicate(lax.fori_loop(0, plan.steps, further, (layers, slots, results)), model.spec.mesh)
 
 
 # The loop runs on the GPU as one graph, in which kernels that do not depend on each other run side by side.
@@ -174,7 +174,7 @@ def _finish(model: Model, sizes: Sizes, run: _Run, slots: Slots, plan: Plan, str
 
     draws = _draws(Row(*(x[owner] for x in run.rows)), run.past[owner] + offset + 1)
     logits = logits_of(model.hc_head, model.norm, model.head, streams if plan.tokens is None else streams[places])
-    logits, draws, drafting = everywhere((logits, draws, streams if sizes.drafts else None), model.spec.mesh)
+    logits, draws, drafting = replicate((logits, draws, streams if sizes.drafts else None), model.spec.mesh)
     tokens, logprobs = sample_as_needed(logits, *draws)
     slots, kept = _settle(model, sizes, run, slots, plan, tokens, drafting)
     return slots, Results(tokens[None], logprobs[None], kept[None])

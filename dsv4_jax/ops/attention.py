@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from dsv4_jax.formats.blocks import FP8_ROWS
-from dsv4_jax.formats.rows import Paged, slots, take, whole
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum, map_tokens, rms
-from dsv4_jax.ops.keys import Keys, row_numbers
+from dsv4_jax.ops.kv_view import KVView, row_numbers
 from dsv4_jax.ops.rope import Rotation, rotate
+from dsv4_jax.quant.formats import FP8_ROWS
+from dsv4_jax.quant.rows import Paged, slots, take, whole
 
 Heads = Float[Array, "t heads d"]
 Sink = Float32[Array, " heads"]
@@ -21,7 +21,7 @@ Result = tuple[Heads, Float32[Array, "t heads"]]
 
 
 @jax.jit
-def golden(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
+def golden(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> Result:
     """The output, and the log of the softmax's denominator. The sink is a logit with no value."""
 
     def attend(q: Array, token: list[tuple[Array, Array, Array | None]]) -> Result:
@@ -37,7 +37,7 @@ def golden(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> Result:
     return map_tokens(attend, values, q, [(keys.start, keys.count, keys.picks) for keys in sources])
 
 
-def reads_pages(keys: Keys) -> bool:
+def reads_pages(keys: KVView) -> bool:
     """Whether the kernel reads packed rows. If each is read many times over, it is cheaper to widen all first."""
     if not isinstance(keys.rows, Paged) or keys.rows.store.format != FP8_ROWS:
         return False
@@ -45,7 +45,7 @@ def reads_pages(keys: Keys) -> bool:
     return plain is not None and plain.shape[1] == 64 and len(keys.start) * keys.width <= 8 * len(keys.rows)
 
 
-def obstacle(q: Heads, sources: tuple[Keys, ...]) -> str | None:
+def unsupported_reason(q: Heads, sources: tuple[KVView, ...]) -> str | None:
     _, heads, width = q.shape
     if q.dtype != jnp.bfloat16:
         return f"the kernel takes bfloat16, not {q.dtype}"
@@ -57,13 +57,15 @@ def obstacle(q: Heads, sources: tuple[Keys, ...]) -> str | None:
     return None
 
 
-def kernel(q: Heads, sources: tuple[Keys, ...], sink: Sink, rotation: Rotation | None = None, eps: float = 0) -> Result:
+def kernel(
+    q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation | None = None, eps: float = 0
+) -> Result:
     from pallas_kernels.attention import sparse_attention
     from pallas_kernels.attention_items import Source
     from pallas_kernels.packed_rows import PackedRows
     from pallas_kernels.rotary import Angles
 
-    def source(keys: Keys) -> Source:
+    def source(keys: KVView) -> Source:
         if not isinstance(rows := keys.rows, Paged) or not reads_pages(keys):
             return Source(whole(rows), keys.start, keys.count, keys.width, keys.picks)
         stored = slots(rows.table, rows.page, row_numbers(keys.start, keys.count, keys.picks, keys.width))
@@ -84,12 +86,12 @@ def deterministic() -> contextlib.AbstractContextManager[Any]:
     return _deterministic(True)
 
 
-def _forward(q: Heads, sources: tuple[Keys, ...], sink: Sink) -> tuple[Result, Result]:
+def _forward(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> tuple[Result, Result]:
     result = kernel(q, sources, sink)
     return result, result
 
 
-def _backward(args: tuple[Heads, tuple[Keys, ...], Sink], result: Result, cotangent: Result) -> tuple[Any, ...]:
+def _backward(args: tuple[Heads, tuple[KVView, ...], Sink], result: Result, cotangent: Result) -> tuple[Any, ...]:
     from pallas_kernels.attention_backward import gradients
     from pallas_kernels.attention_items import Source
 
@@ -100,17 +102,17 @@ def _backward(args: tuple[Heads, tuple[Keys, ...], Sink], result: Result, cotang
     return d_q, *to_sources(d_tables), d_sink
 
 
-def attention(q: Heads, sources: tuple[Keys, ...], sink: Sink, backend: str) -> Result:
-    why, gradient = obstacle(q, sources), dispatch.Gradient(_forward, _backward)
+def attention(q: Heads, sources: tuple[KVView, ...], sink: Sink, backend: str) -> Result:
+    why, gradient = unsupported_reason(q, sources), dispatch.Gradient(_forward, _backward)
     return dispatch.run("attention", backend, why, kernel, golden, q, sources, sink, gradient=gradient)
 
 
-def positioned(q: Heads, rotation: Rotation, eps: float) -> Heads:
+def norm_and_rope(q: Heads, rotation: Rotation, eps: float) -> Heads:
     return rotate(rms(q, eps).astype(q.dtype), rotation)
 
 
-def _in_turn(q: Heads, sources: tuple[Keys, ...], sink: Sink, rotation: Rotation, eps: float, backend: str) -> Result:
-    o, total = attention(positioned(q, rotation, eps), sources, sink, backend)
+def _in_turn(q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation, eps: float, backend: str) -> Result:
+    o, total = attention(norm_and_rope(q, rotation, eps), sources, sink, backend)
     # The rows served as values too, so the output carries their rotation. Make it relative again.
     return rotate(o, rotation.inverse()), total
 
@@ -122,9 +124,11 @@ _RELATIVE_GRADIENT = dispatch.Gradient(
 )
 
 
-def relative(q: Heads, sources: tuple[Keys, ...], sink: Sink, rotation: Rotation, eps: float, backend: str) -> Result:
+def rope_attention(
+    q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation, eps: float, backend: str
+) -> Result:
     """Attention of the `positioned` queries, with its output turned back. Without a gradient, that is one kernel."""
-    args, why = (q, sources, sink, rotation), obstacle(q, sources)
+    args, why = (q, sources, sink, rotation), unsupported_reason(q, sources)
     if rotation.cos.shape[1] != 32:
         return _in_turn(*args, eps, backend)
     return dispatch.run(

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import as_stored
+from dsv4_jax.quant.formats import as_stored
 from pallas_kernels import target
 
 _CHUNK_VALUES = 1 << 26

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import FP8_ROWS, MXFP4, Format, fake_quantize
-from dsv4_jax.formats.rows import Store, take_either
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import norm
 from dsv4_jax.ops.rope import Rotation, hadamard, rotate
+from dsv4_jax.quant.formats import FP8_ROWS, MXFP4, Format, fake_quantize
+from dsv4_jax.quant.rows import Store, take_either
 
 
 def attention_row(x: Float[Array, "t d"], rotation: Rotation, format: Format | None) -> Float[Array, "t d"]:
@@ -43,18 +43,18 @@ class Cached(NamedTuple):
     slots: Int[Array, " groups"]
 
 
-class Unfinished(NamedTuple):
+class RawKV(NamedTuple):
     rows: Any
     weight: Float[Array, " d"]
     rotation: Rotation
 
 
-class Into(NamedTuple):
+class CacheWrite(NamedTuple):
     store: Store
     slots: Int[Array, " t"]
 
 
-class Style(NamedTuple):
+class RowOptions(NamedTuple):
     for_indexer: bool
     format: Format | None
     eps: float
@@ -75,20 +75,20 @@ def members(x: Inputs, ring: Store | None) -> tuple[Float32[Array, "groups span 
 
 
 @functools.partial(jax.jit, static_argnames="style")
-def golden(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "groups d"] | Store:
+def golden(x: Inputs, cached: Cached | None, style: RowOptions) -> Float[Array, "groups d"] | Store:
     """The rows; or, with a cache, its pages with the rows written."""
     values, shares = members(x, cached.ring if cached else None)
     pooled = (shares * values).sum(axis=1).astype(x.weight.dtype)
-    return _finished_golden(Unfinished(pooled, x.weight, x.rotation), cached and Into(*cached[1:]), style)
+    return _finished_golden(RawKV(pooled, x.weight, x.rotation), cached and CacheWrite(*cached[1:]), style)
 
 
-def _finished_golden(x: Unfinished, into: Into | None, style: Style) -> Float[Array, "t d"] | Store:
+def _finished_golden(x: RawKV, into: CacheWrite | None, style: RowOptions) -> Float[Array, "t d"] | Store:
     rows = norm(x.rows, x.weight, style.eps)
     rows = (index_row if style.for_indexer else attention_row)(rows, x.rotation, style.format)
     return into.store.put(into.slots, rows) if into else rows
 
 
-def obstacle(x: Inputs | Unfinished, style: Style) -> str | None:
+def unsupported_reason(x: Inputs | RawKV, style: RowOptions) -> str | None:
     width = 128 if style.for_indexer else 512
     if x.weight.dtype != jnp.bfloat16:
         return f"the kernel makes rows of bfloat16, not {x.weight.dtype}"
@@ -98,14 +98,14 @@ def obstacle(x: Inputs | Unfinished, style: Style) -> str | None:
     return None
 
 
-def kernel(x: Inputs, cached: Cached | None, style: Style) -> Float[Array, "groups d"] | Store:
+def kernel(x: Inputs, cached: Cached | None, style: RowOptions) -> Float[Array, "groups d"] | Store:
     from pallas_kernels.compressor import Groups
 
     groups = Groups(x.values, x.gates, cached.ring.plain if cached else None, x.members, x.ape)
-    return _finished_kernel(Unfinished(groups, x.weight, x.rotation), cached and Into(*cached[1:]), style)
+    return _finished_kernel(RawKV(groups, x.weight, x.rotation), cached and CacheWrite(*cached[1:]), style)
 
 
-def _finished_kernel(x: Unfinished, into: Into | None, style: Style) -> Float[Array, "t d"] | Store:
+def _finished_kernel(x: RawKV, into: CacheWrite | None, style: RowOptions) -> Float[Array, "t d"] | Store:
     from pallas_kernels.compressor import compress
 
     if style.format not in (MXFP4, FP8_ROWS):  # The kernel rounds only as released.
@@ -117,12 +117,12 @@ def _finished_kernel(x: Unfinished, into: Into | None, style: Style) -> Float[Ar
     return jax.tree.unflatten(structure, compress(*x, style.eps, parts, into.slots))
 
 
-def finish(x: Unfinished, into: Into | None, style: Style, backend: str) -> Any:
+def norm_rope_quantize(x: RawKV, into: CacheWrite | None, style: RowOptions, backend: str) -> Any:
     """What `compress` does after pooling, which is all that a window row needs."""
     return dispatch.run(
-        "compressor", backend, obstacle(x, style), _finished_kernel, _finished_golden, x, into, style=style
+        "compressor", backend, unsupported_reason(x, style), _finished_kernel, _finished_golden, x, into, style=style
     )
 
 
-def compress(x: Inputs, cached: Cached | None, style: Style, backend: str) -> Any:
-    return dispatch.run("compressor", backend, obstacle(x, style), kernel, golden, x, cached, style=style)
+def compress(x: Inputs, cached: Cached | None, style: RowOptions, backend: str) -> Any:
+    return dispatch.run("compressor", backend, unsupported_reason(x, style), kernel, golden, x, cached, style=style)

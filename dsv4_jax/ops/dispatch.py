@@ -24,11 +24,11 @@ class Choice:
     reason: str
 
 
-def choose(op: str, backend: str, obstacle: str | None, device: str | None) -> Choice:
+def choose(op: str, backend: str, unsupported_reason: str | None, device: str | None) -> Choice:
     """`obstacle` is why the kernel cannot take these shapes and types, and `device` why it cannot run here."""
     if backend == "xla":
         return Choice(op, "xla", 'backend="xla" was asked for')
-    reason = obstacle or device
+    reason = unsupported_reason or device
     if reason is None:
         return Choice(op, "pallas", "the kernel fits")
     if backend == "pallas":
@@ -48,7 +48,7 @@ class Gradient(NamedTuple):
 def run(
     op: str,
     backend: str,
-    obstacle: str | None,
+    unsupported_reason: str | None,
     kernel: Callable[..., Any],
     golden: Callable[..., Any],
     *args: Any,
@@ -60,7 +60,7 @@ def run(
     # A machine without a GPU can still compile for one, so there the refusal waits for lowering.
     deferred = target.assumed.value or (backend == "pallas" and device.platform == "cpu")
     here = None if deferred or target.is_hopper(device) else _needs_hopper(device.device_kind)
-    choice = choose(op, backend, obstacle, here)
+    choice = choose(op, backend, unsupported_reason, here)
     if _log.value is not None:
         _log.value.choices.append(choice)
     if choice.backend == "xla":

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
-from dsv4_jax.formats.blocks import Packed
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.moe import Experts
 from dsv4_jax.ops.routing import Routing
+from dsv4_jax.quant.formats import Packed
 
 Stacks = Sequence[Shaped[Array, "experts out in"]]
 
@@ -35,7 +35,7 @@ def kernel(stacks: Stacks, chosen: Int[Array, " n"]) -> Stacks:
     return fetch.matrices(stacks, chosen)
 
 
-def obstacle(stacks: Stacks) -> str | None:
+def unsupported_reason(stacks: Stacks) -> str | None:
     shapes = [x.shape[1:] for x in stacks if x.shape[1] % 128 or x.shape[2] % 128]
     return f"the kernel takes rows and bytes in multiples of 128, not {shapes[0]}" if shapes else None
 
@@ -46,7 +46,7 @@ def experts_hit(routing: Routing, experts: Experts, backend: str) -> tuple[Routi
     count, codes = experts.w1.shape[0], [w.codes for w in packed]
     used = (routing.experts.reshape(-1, 1) == jnp.arange(count)).any(axis=0)
     (hit,) = jnp.nonzero(used, size=min(routing.experts.size, count), fill_value=-1)
-    codes = dispatch.run("fetch", backend, obstacle(codes), kernel, golden, codes, hit)
+    codes = dispatch.run("fetch", backend, unsupported_reason(codes), kernel, golden, codes, hit)
     places = jnp.where(routing.experts < 0, -1, jnp.cumsum(used)[routing.experts] - 1)
     own = (Packed(new, w.scales[hit], w.format) for new, w in zip(codes, packed, strict=True))
     return Routing(places, routing.weights), Experts(*own)

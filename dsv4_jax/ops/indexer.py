@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, MXFP4, Format, as_stored, powers, quantize
-from dsv4_jax.formats.rows import Paged, gather, take, whole
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum, map_chunks, map_tokens
-from dsv4_jax.ops.keys import Keys, row_numbers
-from dsv4_jax.sharding import local
-from dsv4_jax.sharding.mesh import TENSOR
+from dsv4_jax.ops.kv_view import KVView, row_numbers
+from dsv4_jax.parallel import collectives
+from dsv4_jax.parallel.mesh import TENSOR
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, MXFP4, Format, as_stored, powers, quantize
+from dsv4_jax.quant.rows import Paged, gather, take, whole
 
 UNSEEN = -1e30
 SCORE_BYTES = 1 << 29
@@ -25,7 +25,7 @@ Queries = Float[Array, "t heads d"]
 Weights = Float[Array, "t heads"]
 
 
-def _token_scores(keys: Keys, q: Array, weights: Array, start: Array, count: Array) -> Float[Array, " width"]:
+def _token_scores(keys: KVView, q: Array, weights: Array, start: Array, count: Array) -> Float[Array, " width"]:
     def against(k: Array) -> Array:
         logits = jax.nn.relu(einsum("kd,hd->kh", k, q))
         return (logits * weights.astype(jnp.float32)).sum(axis=1).astype(q.dtype)
@@ -38,7 +38,7 @@ def _token_scores(keys: Keys, q: Array, weights: Array, start: Array, count: Arr
 
 
 @jax.jit
-def scores(q: Queries, weights: Weights, keys: Keys) -> Float[Array, "t width"]:
+def scores(q: Queries, weights: Weights, keys: KVView) -> Float[Array, "t width"]:
     """Σₕ weights[h] · relu(q[h] · k), in the type of q; -inf for keys that the token does not see."""
     score = functools.partial(_token_scores, keys)
     return map_tokens(score, keys.width * q.shape[2], q, weights, keys.start, keys.count)
@@ -54,7 +54,7 @@ def top_k(scores: Float[Array, "... n"], k: int) -> Int[Array, "... k"]:
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def golden(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"]:
+def golden(q: Queries, weights: Weights, keys: KVView, k: int) -> Int[Array, "t k"]:
     """`top_k` of `scores`, without ever holding all scores."""
 
     def select(*token: Array) -> Array:
@@ -63,7 +63,7 @@ def golden(q: Queries, weights: Weights, keys: Keys, k: int) -> Int[Array, "t k"
     return map_tokens(select, keys.width * q.shape[2], q, weights, keys.start, keys.count)
 
 
-def obstacle(q: Queries, k: int) -> str | None:
+def unsupported_reason(q: Queries, k: int) -> str | None:
     _, heads, width = q.shape
     if q.dtype != jnp.bfloat16:
         return f"the kernel takes bfloat16, not {q.dtype}"
@@ -72,7 +72,7 @@ def obstacle(q: Queries, k: int) -> str | None:
     return None
 
 
-def reads_pages(keys: Keys) -> bool:
+def reads_pages(keys: KVView) -> bool:
     """With up to 8 tokens a request, each token reads the packed pages. More share a widened copy of them."""
     return isinstance(keys.rows, Paged) and len(keys.start) * keys.width <= 8 * len(keys.rows)
 
@@ -88,7 +88,7 @@ def _as_fp8(x: Float[Array, "... d"], format: Format) -> tuple[Array, Array]:
     return (x * down[..., None]).astype(jnp.float8_e4m3fn), up
 
 
-def kernel(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | None) -> Int[Array, "t k"]:
+def kernel(q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None) -> Int[Array, "t k"]:
     from pallas_kernels import indexer, top_k
 
     rows, width, spare = keys.rows, top_k.padded_width(keys.width), indexer.HEADS - q.shape[1]
@@ -120,9 +120,13 @@ def _kernel_for(format: Format | None) -> Callable[..., Any]:
     return functools.partial(kernel, format=format)
 
 
-def select(q: Queries, weights: Weights, keys: Keys, k: int, format: Format | None, backend: str) -> Int[Array, "t k"]:
+def select(
+    q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None, backend: str
+) -> Int[Array, "t k"]:
     """The k best keys of each token. `q` and the keys are rounded to `format` already."""
-    return dispatch.run("indexer", backend, obstacle(q, k), _kernel_for(format), golden, q, weights, keys, k=k)
+    return dispatch.run(
+        "indexer", backend, unsupported_reason(q, k), _kernel_for(format), golden, q, weights, keys, k=k
+    )
 
 
 def attention_shares(
@@ -133,6 +137,6 @@ def attention_shares(
     The peak is taken out, as a head may give the compressed rows next to nothing.
     """
     logs = jnp.where(seen[:, None], logits, UNSEEN) - total[:, :, None]
-    mass = jnp.exp(logs - local.greatest(logs.max(axis=(1, 2), keepdims=True), TENSOR)).sum(axis=1)
-    mass = local.total(mass, TENSOR)
+    mass = jnp.exp(logs - collectives.pmax(logs.max(axis=(1, 2), keepdims=True), TENSOR)).sum(axis=1)
+    mass = collectives.psum(mass, TENSOR)
     return jnp.where(seen, mass / mass.sum(axis=1, keepdims=True), 0)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from dsv4_jax.formats import blocks
-from dsv4_jax.formats.blocks import Format, Packed, dequantize, fake_quantize
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum
+from dsv4_jax.quant import formats
+from dsv4_jax.quant.formats import Format, Packed, dequantize, fake_quantize
 
 Weight = Packed | Float[Array, "... out in"]
 Input = Packed | Float[Array, "... in"]
@@ -39,8 +39,8 @@ def grouped_golden(x: Float[Array, "t groups in"], weight: Weight) -> Float[Arra
     return einsum("tgi,goi->tgo", x, runs).astype(x.dtype).reshape(len(x), -1)
 
 
-def obstacle(x: Input, weight: Weight, groups: int = 1) -> str | None:
-    if not isinstance(weight, Packed) or weight.format != blocks.FP8_WEIGHTS:
+def unsupported_reason(x: Input, weight: Weight, groups: int = 1) -> str | None:
+    if not isinstance(weight, Packed) or weight.format != formats.FP8_WEIGHTS:
         return "the kernel takes FP8 weights with a scale for each 128 × 128"
     if not isinstance(x, Packed) and x.dtype != jnp.bfloat16:
         return f"the kernel takes bfloat16, not {x.dtype}"
@@ -54,7 +54,7 @@ def stack_of(weight: Packed, groups: int = 1) -> Any:
     """As the kernels take it."""
     from pallas_kernels.streamed_loop import Matrix
 
-    return Matrix(*(x.reshape(groups, -1, x.shape[1]) for x in (weight.codes, blocks.exponents(weight.scales))))
+    return Matrix(*(x.reshape(groups, -1, x.shape[1]) for x in (weight.codes, formats.exponents(weight.scales))))
 
 
 def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
@@ -66,7 +66,7 @@ def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
         return direct.matmul(dequantize(x, jnp.bfloat16), [matrix], rounds=True).reshape(*lead, -1)
     if math.prod(lead) <= SHORT:
         return linear.widened(_rounded(x, inputs)[:, None], matrix).reshape(*lead, -1)
-    codes, scales = (x.codes, blocks.powers(x.scales).T) if isinstance(x, Packed) else activations.to_fp8(x)
+    codes, scales = (x.codes, formats.powers(x.scales).T) if isinstance(x, Packed) else activations.to_fp8(x)
     return linear.block_scaled(codes, scales, matrix).reshape(*lead, -1)
 
 
@@ -107,8 +107,8 @@ def _is_plain(weight: Weight) -> bool:
 def linear(x: Input, weight: Weight, inputs: Format | None, backend: str) -> Float[Array, "... out"]:
     if _is_plain(weight):
         return golden(x, weight, inputs)
-    why = obstacle(x, weight)
-    if inputs != blocks.FP8_ACTIVATIONS:
+    why = unsupported_reason(x, weight)
+    if inputs != formats.FP8_ACTIVATIONS:
         why = why or "the kernel takes inputs rounded to FP8 in blocks of 128"
     gradient = None if isinstance(x, Packed) or _better_widened(math.prod(x.shape[:-1]), backend) else _GRADIENT
     return dispatch.run("linear", backend, why, kernel, golden, x, weight, gradient=gradient, inputs=inputs)
@@ -117,7 +117,7 @@ def linear(x: Input, weight: Weight, inputs: Format | None, backend: str) -> Flo
 def grouped_linear(x: Float[Array, "t groups in"], weight: Weight, backend: str) -> Float[Array, "t out"]:
     if _is_plain(weight):
         return grouped_golden(x, weight)
-    why = obstacle(x, weight, x.shape[1])
+    why = unsupported_reason(x, weight, x.shape[1])
     if _better_widened(len(x), backend):
         why = why or f"above {4 * SHORT} tokens, widening the weights once and a plain matmul are faster"
     functions = grouped_kernel, grouped_golden

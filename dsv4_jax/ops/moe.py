@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, fake_quantize
-from dsv4_jax.formats.rows import gather
 from dsv4_jax.ops import dispatch, linear
 from dsv4_jax.ops.linear import Weight
 from dsv4_jax.ops.routing import Routing
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, fake_quantize
+from dsv4_jax.quant.rows import gather
 
 
 class Experts(NamedTuple):
@@ -45,7 +45,7 @@ def gated(
     x: Float[Array, "t d"], w1: Weight, w3: Weight, limit: float, inputs: Format | None, backend: str
 ) -> Float[Array, "t inner"]:
     """swiglu(w1 x, w3 x), which for a few tokens is one kernel."""
-    if x.ndim != 2 or len(x) > linear.FEW or linear.obstacle(x, w1) or inputs != FP8_ACTIVATIONS:
+    if x.ndim != 2 or len(x) > linear.FEW or linear.unsupported_reason(x, w1) or inputs != FP8_ACTIVATIONS:
         return _gated_golden(x, w1, w3, limit, inputs, backend)
     return dispatch.run("linear", backend, None, _gated_kernel, _gated_golden, x, w1, w3, limit=limit, inputs=inputs)
 
@@ -90,7 +90,7 @@ def golden(
     return as_stored(gather(outputs, place.reshape(tokens, k))).sum(axis=1)
 
 
-def obstacle(experts: Experts, inputs: Format | None) -> str | None:
+def unsupported_reason(experts: Experts, inputs: Format | None) -> str | None:
     _, inner, hidden = experts.w1.shape
     if isinstance(experts.w1, Packed):
         multiple = 1024 // experts.w1.format.bits
@@ -144,6 +144,6 @@ def _backward(args: Any, saved: Any, d_y: Array, limit: float, inputs: Format | 
 def routed_experts(
     x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None, backend: str
 ) -> Float32[Array, "t d"]:
-    why, gradient = obstacle(experts, inputs), dispatch.Gradient(_forward, _backward)
+    why, gradient = unsupported_reason(experts, inputs), dispatch.Gradient(_forward, _backward)
     args = x, routing, experts
     return dispatch.run("moe", backend, why, kernel, golden, *args, gradient=gradient, limit=limit, inputs=inputs)

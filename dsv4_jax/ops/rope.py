@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
-from dsv4_jax.config import Config
-from dsv4_jax.formats.blocks import as_stored
+from dsv4_jax.config.config import Config
 from dsv4_jax.ops.common import einsum
+from dsv4_jax.quant.formats import as_stored
 
 
 def frequencies(config: Config, compressed: bool) -> Float32[np.ndarray, " pairs"]:

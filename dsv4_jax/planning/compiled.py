@@ -8,8 +8,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from dsv4_jax.inference import step
 from dsv4_jax.inference.plan import Plan
+from dsv4_jax.parallel.mesh import AXES, mesh_of, specs_of
 from dsv4_jax.planning.job import Job
-from dsv4_jax.sharding.mesh import AXES, mesh_of, specs_of
 from dsv4_jax.training.step import train_step
 from pallas_kernels import target
 
@@ -33,15 +33,15 @@ def lowered(job: Job) -> jax.stages.Lowered:
     def at(x: Any, spec: PartitionSpec | None = None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec or PartitionSpec()))
 
-    def placed[T](tree: T) -> T:
+    def shard_params[T](tree: T) -> T:
         return jax.tree.map(at, tree, specs_of(tree, mesh.shape))
 
     with target.assumed(True):
         model = job.model(mesh if job.devices > 1 else None)
         if job.mode != "generate":
             rows = [at(jax.ShapeDtypeStruct((job.batch, job.length), t)) for t in (jnp.int32, jnp.int32, bool)]
-            return jax.jit(train_step, donate_argnums=0, keep_unused=True).lower(placed(job.state(model)), *rows)
-        weights, structure = jax.tree.flatten(placed(model))
+            return jax.jit(train_step, donate_argnums=0, keep_unused=True).lower(shard_params(job.state(model)), *rows)
+        weights, structure = jax.tree.flatten(shard_params(model))
         rest = jax.tree.map(at, (*job.cache(model), Plan.empty(job.engine, 0, job.engine.chunk)))
         forward = jax.jit(step.advance, static_argnums=(0, 1), donate_argnums=(3, 4), keep_unused=True)
         return forward.lower(structure, job.engine, weights, *rest)

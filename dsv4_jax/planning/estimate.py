@@ -7,12 +7,12 @@ holds against the compiler's figures.
 import math
 
 from dsv4_jax import _device
-from dsv4_jax.cache.state import PAGE
-from dsv4_jax.model import offload
-from dsv4_jax.model.model import Model
+from dsv4_jax.cache.kv_cache import PAGE
+from dsv4_jax.model import Model
 from dsv4_jax.ops.indexer import SCORE_BYTES
+from dsv4_jax.parallel.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each, size_of
 from dsv4_jax.planning.job import Job
-from dsv4_jax.sharding.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each, size_of
+from dsv4_jax.runtime.offload import placement as offload
 
 
 def estimate(job: Job) -> dict[str, int]:

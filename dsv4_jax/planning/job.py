@@ -8,15 +8,15 @@ import jax
 from flax import nnx
 
 from dsv4_jax import _checks
-from dsv4_jax.config import Config
+from dsv4_jax.config.config import Config
 from dsv4_jax.inference import step
 from dsv4_jax.inference.engine import CHUNK_TOKENS, PREFIXES
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.plan import Sizes
-from dsv4_jax.model.model import Model, abstract, make_spec
-from dsv4_jax.model.offload import spread_evenly
-from dsv4_jax.model.weights import Spec
-from dsv4_jax.sharding.mesh import AXES, check_sizes
+from dsv4_jax.layers.spec import Spec
+from dsv4_jax.model import Model, abstract, make_spec
+from dsv4_jax.parallel.mesh import AXES, check_sizes
+from dsv4_jax.runtime.offload.placement import spread_evenly
 from dsv4_jax.training.lora import add_lora
 from dsv4_jax.training.recipe import MODES, Recipe
 from dsv4_jax.training.step import TrainState

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from dsv4_jax.model.model import Model
+from dsv4_jax.model import Model
 from dsv4_jax.text import chat
 
 _MARKERS = (chat.START, chat.END)

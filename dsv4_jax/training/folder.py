@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 
 from dsv4_jax import _checks
 from dsv4_jax.checkpoint.atomic import replacing
-from dsv4_jax.sharding import processes
+from dsv4_jax.parallel import processes
 from dsv4_jax.training import parameters
 from dsv4_jax.training.step import TrainState, biases
 

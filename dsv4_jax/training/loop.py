@@ -15,13 +15,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dsv4_jax import _device
-from dsv4_jax.model.model import Model
-from dsv4_jax.model.offload import host_bytes
+from dsv4_jax.model import Model
 from dsv4_jax.ops.attention import deterministic
-from dsv4_jax.sharding.mesh import everywhere
+from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.runtime.offload.placement import host_bytes
+from dsv4_jax.training.data.packing import Packed
 from dsv4_jax.training.folder import RunFolder
-from dsv4_jax.training.objective import evaluate
-from dsv4_jax.training.packing import Packed
+from dsv4_jax.training.losses.objective import evaluate
 from dsv4_jax.training.step import TrainState, train_step
 
 _MOST_SKIPPED = 20
@@ -72,7 +72,7 @@ class Loop:
         return state
 
     def _batch(self, state: TrainState, step: int) -> Packed:
-        return everywhere(self.training.batch(step, self.batch, self.seed), state.model.spec.mesh)
+        return replicate(self.training.batch(step, self.batch, self.seed), state.model.spec.mesh)
 
     def _compile(self, state: TrainState, stages: set[str]) -> dict[str, Callable[..., Any]]:
         """All stages at once, so that one that does not fit fails before the first step."""
@@ -88,9 +88,9 @@ class Loop:
 
     def validate(self, model: Model, accumulation: int) -> dict[str, Any]:
         """With the indexers choosing, as in generation. Empty if nothing was held out."""
-        batches = (everywhere(batch, model.spec.mesh) for batch in self.validation.batches(self.batch // accumulation))
+        batches = (replicate(batch, model.spec.mesh) for batch in self.validation.batches(self.batch // accumulation))
         run = evaluate if host_bytes(model) else _evaluate
-        parts = [_on_host(everywhere(run(model, *batch), model.spec.mesh)) for batch in batches]
+        parts = [_on_host(replicate(run(model, *batch), model.spec.mesh)) for batch in batches]
         if not parts:
             return {}
 

@@ -17,12 +17,12 @@ from jaxtyping import Array
 from dsv4_jax import _checks
 from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.atomic import replacing
-from dsv4_jax.formats import blocks
-from dsv4_jax.model.model import Model
-from dsv4_jax.model.weights import Adaptable, Adapter, Frozen, Linear, normal, stored_scales
+from dsv4_jax.layers.linear import Adaptable, Adapter, Frozen, Linear, normal, stored_scales
+from dsv4_jax.model import Model
 from dsv4_jax.ops.common import einsum
-from dsv4_jax.sharding.mesh import placed
-from dsv4_jax.sharding.processes import on_host, writing
+from dsv4_jax.parallel.mesh import shard_params
+from dsv4_jax.parallel.processes import on_host, writing
+from dsv4_jax.quant import formats
 from dsv4_jax.training import parameters
 
 _VERSION = "1"
@@ -60,7 +60,7 @@ def _with_adapters(model: Model, gain: float, make: Callable[[str, int, int], tu
     for name, linear in _linears(model):
         a, b = (jnp.asarray(x, model.spec.numerics.dtype) for x in make(name, *linear.weight.shape))
         linear.lora = Adapter(a, b, gain)
-    return placed(model, model.spec.mesh)
+    return shard_params(model, model.spec.mesh)
 
 
 def add_lora(model: Model, rank: int = 16, *, rngs: nnx.Rngs, alpha: float | None = None) -> Model:
@@ -80,17 +80,17 @@ def merge_lora(model: Model) -> Model:
     model = _copy(model, adapted=True)
     for _, linear in _linears(model):
         adapter, weight = linear.lora, linear.matrix if isinstance(linear, Linear) else linear.weight[...]
-        merged = blocks.dequantize(weight, jnp.float32) + adapter.gain * einsum(
+        merged = formats.dequantize(weight, jnp.float32) + adapter.gain * einsum(
             "or,ri->oi", adapter.b[...], adapter.a[...]
         )
-        if isinstance(weight, blocks.Packed):
-            packed = blocks.quantize(merged, weight.format)
+        if isinstance(weight, formats.Packed):
+            packed = formats.quantize(merged, weight.format)
             merged = packed.codes
             linear.scale.set_value(stored_scales(model.config, packed.scales))
         linear.weight.set_value(merged.astype(linear.weight.get_value().dtype))
         linear.lora = None
     _retype(model, _Held, nnx.Param)
-    return placed(model, model.spec.mesh)
+    return shard_params(model, model.spec.mesh)
 
 
 def save_lora(model: Model, file: str | os.PathLike[str]) -> None:

@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Array
 
 from dsv4_jax.checkpoint import names
-from dsv4_jax.model.model import Model
-from dsv4_jax.model.weights import Adapter
+from dsv4_jax.layers.linear import Adapter
+from dsv4_jax.model import Model
 
 Values = dict[str, Array]
 

@@ -11,12 +11,13 @@ from flax import nnx
 from jaxtyping import Array, Int32
 
 from dsv4_jax import _checks, _device
-from dsv4_jax.model import offload
-from dsv4_jax.model.model import Model
-from dsv4_jax.model.weights import Adapter
-from dsv4_jax.sharding import mesh as meshes
-from dsv4_jax.training import balance, objective, optimizer, parameters
-from dsv4_jax.training.objective import Metrics, Rows
+from dsv4_jax.layers.linear import Adapter
+from dsv4_jax.model import Model
+from dsv4_jax.parallel import mesh as meshes
+from dsv4_jax.runtime.offload import placement as offload
+from dsv4_jax.training import optimizer, parameters
+from dsv4_jax.training.losses import balance, objective
+from dsv4_jax.training.losses.objective import Metrics, Rows
 from dsv4_jax.training.parameters import Values
 from dsv4_jax.training.recipe import Recipe
 
@@ -44,14 +45,14 @@ class TrainState:
         def start(values: Values) -> tuple[Values, dict[str, Any]]:
             masters = {name: jnp.array(value, jnp.float32) for name, value in values.items()}
             direction = optimizer.direction(recipe.weight_decay)
-            return meshes.placed((masters, {part: direction.init(_part(masters, part)) for part in _PARTS}), mesh)
+            return meshes.shard_params((masters, {part: direction.init(_part(masters, part)) for part in _PARTS}), mesh)
 
         values, mesh = parameters.values(model), model.spec.mesh
         if not _checks.tracing():
             size = meshes.bytes_each(jax.eval_shape(start, values), meshes.sizes_of(mesh))
             _device.fits_device("the optimizer", size, "use LoRA or frozen_experts, or take fewer layers")
-        state = TrainState(model, recipe, meshes.everywhere(jnp.int32(0), mesh), *jax.jit(start)(values))
-        return offload.beside(state, model)
+        state = TrainState(model, recipe, meshes.replicate(jnp.int32(0), mesh), *jax.jit(start)(values))
+        return offload.commit_to_devices(state, model)
 
 
 def _part(values: Values, part: str) -> Values:
@@ -86,7 +87,7 @@ def train_step(
     old = state._masters, state._optimizers, trained
     (masters, optimizers, new), own = _update(parts, state.recipe, state.step, old, gradients, moving, metrics["loss"])
     state = TrainState(flat.replaced(new), state.recipe, state.step + 1, masters, optimizers)
-    return meshes.placed(state, model.spec.mesh), meshes.everywhere(metrics | own, model.spec.mesh)
+    return meshes.shard_params(state, model.spec.mesh), meshes.replicate(metrics | own, model.spec.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.formats.rows import Store
+from dsv4_jax.quant.rows import Store
 from tests.helpers import assert_same_logits, random_tokens
 
 WIDTH, MAX_LEN = 302, 390  # The shapes of the oracle's case, so that they compile once.

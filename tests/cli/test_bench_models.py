@@ -6,9 +6,9 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.bench import floors, latency, starting, whole
-from dsv4_jax.cache.state import PAGE
-from dsv4_jax.model import offload
+from dsv4_jax.bench import latency, roofline, startup, whole
+from dsv4_jax.cache.kv_cache import PAGE
+from dsv4_jax.runtime.offload import placement as offload
 from tests.training import small
 
 CONFIG = dataclasses.replace(small.CONFIG, num_nextn_predict_layers=0)
@@ -16,7 +16,7 @@ CONFIG = dataclasses.replace(small.CONFIG, num_nextn_predict_layers=0)
 
 def test_the_least_cache_grows_by_a_row_and_a_key_for_each_group():
     flash = dsv4.Config.preset("flash").first_layers(4)  # One layer of each ratio, 4 and 128.
-    assert floors.cache_bytes(flash, 2 * PAGE) - floors.cache_bytes(flash, PAGE) == 32 * (583 + 68) + 583
+    assert roofline.cache_bytes(flash, 2 * PAGE) - roofline.cache_bytes(flash, PAGE) == 32 * (583 + 68) + 583
 
 
 @pytest.mark.slow
@@ -27,7 +27,7 @@ def test_prefill_decode_and_loading(monkeypatch):
     assert latency.decode(model, 1, 100)["experts_hit"] == [k]
     sizes = latency.long_prompts(model, (100,))["100 tokens"]
     assert sizes["least_cache_bytes"] <= sizes["cache_bytes"]
-    assert starting.loading(model)["bytes"] > offload.layer_bytes(CONFIG)
+    assert startup.loading(model)["bytes"] > offload.layer_bytes(CONFIG)
 
 
 @pytest.mark.slow

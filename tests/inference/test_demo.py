@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.config import bundled
-from dsv4_jax.training import documents, packing
+from dsv4_jax.config.config import bundled
+from dsv4_jax.training.data import documents, packing
 
 HELD_OUT = [
     "zipfile/_path/__init__.py", "_py_abc.py", "xml/sax/handler.py", "asyncio/coroutines.py", "asyncio/locks.py",

@@ -14,9 +14,9 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.inference import step
-from dsv4_jax.model import batch as batches
-from dsv4_jax.model.model import logits_of
+from dsv4_jax.model import logits_of
 from dsv4_jax.ops.rope import Rotation, frequencies
+from dsv4_jax.runtime import metadata as batches
 from tests.helpers import random_tokens
 from tests.training import small
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.formats.blocks import FP8_ROWS
-from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import attention
-from dsv4_jax.ops.keys import Keys
+from dsv4_jax.ops.kv_view import KVView
 from dsv4_jax.ops.rope import Rotation
+from dsv4_jax.quant.formats import FP8_ROWS
+from dsv4_jax.quant.rows import Paged, Store
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, in_float32, interpret, pulled_back, twice
 
@@ -36,8 +36,8 @@ def case(tokens, heads, width, picked, paged=False, window=128):
     start = rng.choice([2, 17], tokens)
     picks = jnp.asarray(np.maximum(rng.integers(-width // 8, 2 * width, (tokens, width)), -1)) if picked else None
     sources = (
-        Keys(jnp.asarray(recent), jnp.asarray(np.arange(tokens) + 1 + window - seen), jnp.asarray(seen), window),
-        Keys(older, jnp.asarray(start), jnp.asarray(count), width, picks),
+        KVView(jnp.asarray(recent), jnp.asarray(np.arange(tokens) + 1 + window - seen), jnp.asarray(seen), window),
+        KVView(older, jnp.asarray(start), jnp.asarray(count), width, picks),
     )
     return jnp.asarray(2 * normal(tokens, heads, 512)), sources, jnp.asarray(3 * normal(heads), jnp.float32)
 
@@ -95,13 +95,13 @@ def test_on_gpu(sizes):
     check(twice(on_kernel, *args), args)
 
 
-def relative(q, sources, sink, backend="pallas"):
+def rope_attention(q, sources, sink, backend="pallas"):
     rotation = Rotation.at(37 * jnp.arange(1, len(q) + 1), np.geomspace(1, 1e-4, 32, dtype=np.float32))
-    return attention.relative(q, sources, sink, rotation, 1e-6, backend)
+    return attention.rope_attention(q, sources, sink, rotation, 1e-6, backend)
 
 
 def check_relative(got, args):
-    out, total = relative(*args, "xla")
+    out, total = rope_attention(*args, "xla")
     assert error(got[0], out, axis=(1, 2)).max() <= 6e-3
     # One value of q in some hundreds rounds to the other bfloat16, and moves a logit by up to 9 · 2^-7 / √512.
     np.testing.assert_allclose(got[1], total, atol=4e-3)
@@ -110,13 +110,13 @@ def check_relative(got, args):
 @pytest.mark.kernel
 def test_relative_interpreted():
     args = case(11, 8, 20, False, window=40)
-    check_relative(interpret(relative, *args), args)
+    check_relative(interpret(rope_attention, *args), args)
 
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 8, 512, True), (1, 64, 512, True, True)])
 def test_relative_compiles(capfd, sizes):
-    assert_compiles_cleanly(capfd, relative, *case(*sizes))
+    assert_compiles_cleanly(capfd, rope_attention, *case(*sizes))
 
 
 @pytest.mark.gpu
@@ -125,14 +125,14 @@ def test_relative_compiles(capfd, sizes):
 )
 def test_relative_on_gpu(sizes):
     args = case(*sizes)
-    check_relative(twice(relative, *args), args)
+    check_relative(twice(rope_attention, *args), args)
 
 
 @pytest.mark.gpu
 def test_buffers_past_two_gigabytes():
     q, (window, keys), sink = case(50, 64, 100, True)
     ahead, rows = 2**21 + 2**20, keys.rows
-    far = Keys(jnp.pad(rows, ((ahead, 0), (0, 0))), keys.start + ahead, keys.count, keys.width, keys.picks)
+    far = KVView(jnp.pad(rows, ((ahead, 0), (0, 0))), keys.start + ahead, keys.count, keys.width, keys.picks)
 
     def repeated(x):
         return jnp.tile(x, (700,) + (1,) * (x.ndim - 1)) if len(x) == 50 else x

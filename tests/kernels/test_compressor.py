@@ -5,17 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.formats.blocks import FP8_ROWS, MXFP4
-from dsv4_jax.formats.rows import Store
 from dsv4_jax.ops import compressor
 from dsv4_jax.ops.rope import Rotation
+from dsv4_jax.quant.formats import FP8_ROWS, MXFP4
+from dsv4_jax.quant.rows import Store
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpret, twice
 
 
 def on_kernel(x, cached, backend="pallas", rounds=True):
     for_indexer = len(x.weight) == 128
-    style = compressor.Style(for_indexer, (MXFP4 if for_indexer else FP8_ROWS) if rounds else None, 1e-6)
+    style = compressor.RowOptions(for_indexer, (MXFP4 if for_indexer else FP8_ROWS) if rounds else None, 1e-6)
     return compressor.compress(x, cached, style, backend)
 
 
@@ -88,8 +88,8 @@ def test_without_rounding(kind):
 
 
 def window_rows(rows, weight, rotation, into, backend="pallas"):
-    style = compressor.Style(False, FP8_ROWS, 1e-6)
-    store = compressor.finish(compressor.Unfinished(rows, weight, rotation), into, style, backend)
+    style = compressor.RowOptions(False, FP8_ROWS, 1e-6)
+    store = compressor.norm_rope_quantize(compressor.RawKV(rows, weight, rotation), into, style, backend)
     return store.take(jnp.arange(len(store)))
 
 
@@ -99,6 +99,6 @@ def window_rows(rows, weight, rotation, into, backend="pallas"):
 )
 def test_window_rows_are_finished_into_their_ring(run, tokens):
     x, cached = case(tokens, 4, 512, True)
-    args = x.values[1 : tokens + 1, :512].astype(jnp.bfloat16), x.weight, x.rotation, compressor.Into(*cached[1:])
+    args = x.values[1 : tokens + 1, :512].astype(jnp.bfloat16), x.weight, x.rotation, compressor.CacheWrite(*cached[1:])
     got, want = run(window_rows, *args), window_rows(*args, "xla")
     assert (got == want).mean() >= 0.99 and error(got, want) <= 2e-2

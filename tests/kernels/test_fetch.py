@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.model.offload import to_host
 from dsv4_jax.ops import fetch
+from dsv4_jax.runtime.offload.placement import to_host
 from tests.kernels.harness import assert_compiles_cleanly, interpret
 
 CHOSEN = np.array([2, 0, -1, 2], np.int32)

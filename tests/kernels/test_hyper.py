@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.ops import hyper
+from dsv4_jax.ops import mhc
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, in_float32, interpret, pulled_back, twice
 
-step = functools.partial(hyper.step, constants=hyper.Constants(20, 1e-6, 1e-6))
+step = functools.partial(mhc.step, constants=mhc.Constants(20, 1e-6, 1e-6))
 on_kernel = functools.partial(step, backend="pallas")
 
 
@@ -18,9 +18,9 @@ def case(tokens, d, pending):
     def normal(*shape, dtype=jnp.float32):
         return jax.random.normal(next(keys), shape, dtype)
 
-    last = normal(tokens, d, dtype=jnp.bfloat16), hyper.Mix(normal(tokens, 24))
-    residual = hyper.Residual(normal(tokens, 4, d, dtype=jnp.bfloat16), last if pending else None)
-    weights = hyper.Weights(normal(24, 4 * d) * d**-0.5, normal(24), normal(3))
+    last = normal(tokens, d, dtype=jnp.bfloat16), mhc.Mix(normal(tokens, 24))
+    residual = mhc.Residual(normal(tokens, 4, d, dtype=jnp.bfloat16), last if pending else None)
+    weights = mhc.Weights(normal(24, 4 * d) * d**-0.5, normal(24), normal(3))
     return residual, weights, normal(d, dtype=jnp.bfloat16)
 
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.formats.blocks import FNUZ, FP8_ACTIVATIONS, MXFP4, fake_quantize
-from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import indexer
-from dsv4_jax.ops.keys import Keys
+from dsv4_jax.ops.kv_view import KVView
+from dsv4_jax.quant.formats import FNUZ, FP8_ACTIVATIONS, MXFP4, fake_quantize
+from dsv4_jax.quant.rows import Paged, Store
 from pallas_kernels import top_k
 from tests.kernels.harness import assert_compiles_cleanly, interpret, interpreted, twice
 
@@ -35,7 +35,7 @@ def case(tokens, heads, width, requests, format=MXFP4):
     else:
         keys, start = rows(2 * width + 3).at[jnp.array([0, -1])].set(jnp.nan), rng.integers(1, width, tokens)
     weights = jnp.asarray(rng.integers(-2, 3, (tokens, heads)), jnp.bfloat16)
-    return rows(tokens, heads), weights, Keys(keys, jnp.asarray(np.sort(start)), jnp.asarray(count), width)
+    return rows(tokens, heads), weights, KVView(keys, jnp.asarray(np.sort(start)), jnp.asarray(count), width)
 
 
 @pytest.mark.parametrize("sizes", [(5, 64, 500, 0, MXFP4), (3, 16, 320, 2, MXFP4), (3, 16, 160, 2, FP8_ACTIVATIONS)])
@@ -79,7 +79,7 @@ def test_scratch_stays_under_a_gigabyte(capfd):
     def shape(*sizes, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(sizes, dtype)
 
-    keys = Keys(shape(262144, 128), shape(8192, dtype=jnp.int32), shape(8192, dtype=jnp.int32), 262144)
+    keys = KVView(shape(262144, 128), shape(8192, dtype=jnp.int32), shape(8192, dtype=jnp.int32), 262144)
     select = functools.partial(on_kernel, k=512)
     compiled = assert_compiles_cleanly(capfd, select, shape(8192, 64, 128), shape(8192, 64), keys)
     assert compiled.memory_analysis().temp_size_in_bytes < 1e9
@@ -104,5 +104,5 @@ def test_pages_past_two_gigabytes():
     q, weights, keys = case(3, 64, 320, 2)
     ahead = 2**20 + 2**18
     store = jax.tree.map(lambda x: jnp.pad(x, ((32 * ahead, 0), (0, 0))), keys.rows.store)
-    far = Keys(Paged(store, keys.rows.table + ahead, 32), keys.start, keys.count, keys.width)
+    far = KVView(Paged(store, keys.rows.table + ahead, 32), keys.start, keys.count, keys.width)
     np.testing.assert_array_equal(jax.jit(on_kernel)(q, weights, far), indexer.golden(q, weights, keys, K))

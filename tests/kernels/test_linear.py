@@ -2,9 +2,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, Packed, dequantize
-from dsv4_jax.model.weights import packed_normal
+from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import linear, moe
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, Packed, dequantize
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpret, pulled_back, twice
 

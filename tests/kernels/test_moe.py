@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
-from dsv4_jax.model.weights import packed_normal
+from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import moe
 from dsv4_jax.ops.routing import Routing, route
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
 from pallas_kernels import streamed, widen
 from pallas_kernels.streamed_loop import Matrix, Tiles, Tokens
 from tests.helpers import error

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.model import batch as batches
+from dsv4_jax.runtime import metadata as batches
 from tests.helpers import assert_same_logits, error, random_tokens
 
 SHAPE = (2, 303)

@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.model.indexer import Indexer
-from dsv4_jax.model.model import abstract
+from dsv4_jax.layers.indexer import Indexer
+from dsv4_jax.model import abstract
 from tests.helpers import assert_same_logits, edit_json, error, random_tokens
 from tests.training import small
 

@@ -13,9 +13,10 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax import _device
 from dsv4_jax.bench.serving import compilations
-from dsv4_jax.model import offload, streaming
-from dsv4_jax.model.model import abstract, fitted, make_spec
+from dsv4_jax.model import abstract, make_spec, plan_offload
 from dsv4_jax.ops.fetch import in_host_memory
+from dsv4_jax.runtime.offload import placement as offload
+from dsv4_jax.runtime.offload import prefetch as streaming
 from tests.training import small
 
 CONFIG = dataclasses.replace(small.CONFIG, compress_ratios=(0, 0, 0), num_hidden_layers=3, num_nextn_predict_layers=0)
@@ -130,10 +131,10 @@ def test_by_default_only_the_overflow_is_offloaded(monkeypatch):
         (size - 9 * 2**30, 7),
     ]:  # Of 3 GiB each, and 4 to spare.
         monkeypatch.setattr(_device, "free_memory", lambda free=free: free)
-        assert fitted(model, None) == count
+        assert plan_offload(model, None) == count
     for count, message in [(0, "offload more"), (30, f"{offload.HOST_LIMIT}=91"), (44, "is free"), (45, "0 to 44")]:
         with pytest.raises(ValueError, match=message):
-            fitted(model, count)
+            plan_offload(model, count)
 
 
 def test_an_allocator_without_a_limit_refuses_nothing(monkeypatch):

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.model.batch import single
 from dsv4_jax.ops.attention import golden
+from dsv4_jax.runtime.metadata import single
 from tests.helpers import arrays, error
 
 pytestmark = pytest.mark.parametrize("mode", ["exact", "release"])

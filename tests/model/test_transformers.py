@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.config import bundled
+from dsv4_jax.config.config import bundled
 from tests.helpers import arrays, assert_same_logits
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, Packed
-from dsv4_jax.formats.rows import Paged, Store
 from dsv4_jax.ops import attention, dispatch, indexer, linear
-from dsv4_jax.ops.keys import Keys
+from dsv4_jax.ops.kv_view import KVView
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, Packed
+from dsv4_jax.quant.rows import Paged, Store
 from pallas_kernels.moe_schedule import tile_sizes
 from pallas_kernels.target import is_hopper
 
@@ -24,7 +24,8 @@ from pallas_kernels.target import is_hopper
 )
 def test_what_the_attention_kernel_takes(shape, dtype, fits):
     assert (
-        attention.obstacle(jax.ShapeDtypeStruct(shape, dtype), (Keys(jnp.zeros((1, 512)), None, None, 1),)) is None
+        attention.unsupported_reason(jax.ShapeDtypeStruct(shape, dtype), (KVView(jnp.zeros((1, 512)), None, None, 1),))
+        is None
     ) == fits
 
 
@@ -44,7 +45,7 @@ def test_explain_gives_the_reason_every_time(exact):
 
 @pytest.mark.skipif(is_hopper(jax.devices()[0]), reason="the kernel runs here")
 def test_a_kernel_that_was_asked_for_raises_without_a_gpu():
-    keys = Keys(jnp.zeros((1, 512), jnp.bfloat16), jnp.zeros(1, int), jnp.ones(1, int), 1)
+    keys = KVView(jnp.zeros((1, 512), jnp.bfloat16), jnp.zeros(1, int), jnp.ones(1, int), 1)
     with pytest.raises(ValueError, match="need a Hopper GPU"):
         attention.attention(jnp.zeros((1, 64, 512), jnp.bfloat16), (keys,), jnp.zeros(64), "pallas")
 
@@ -53,14 +54,14 @@ def test_a_kernel_that_was_asked_for_raises_without_a_gpu():
 @pytest.mark.parametrize(("length", "reads"), [(1, True), (4, True), (8, True), (9, False)])
 def test_the_indexer_reads_pages_for_up_to_eight_tokens(requests, length, reads):
     pages = Paged(None, np.zeros(requests * 8), 32)
-    assert indexer.reads_pages(Keys(pages, np.zeros(requests * length), None, 256)) == reads
+    assert indexer.reads_pages(KVView(pages, np.zeros(requests * length), None, 256)) == reads
 
 
 @pytest.mark.parametrize("requests", [1, 6, 16])
 @pytest.mark.parametrize(("length", "reads"), [(1, True), (4, True), (16, True), (17, False)])
 def test_attention_reads_pages_until_each_row_is_read_eight_times(requests, length, reads):
     pages = Paged(Store(None, None, np.zeros((1, 64)), FP8_ROWS, jnp.bfloat16), np.zeros(requests * 32), 32)
-    assert attention.reads_pages(Keys(pages, np.zeros(requests * length), None, 512)) == reads
+    assert attention.reads_pages(KVView(pages, np.zeros(requests * length), None, 512)) == reads
 
 
 @pytest.mark.parametrize(("tokens", "longest"), [(1, 16), (256, 16), (257, 64), (2048, 64), (2049, 128)])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.formats.blocks import FP8_ACTIVATIONS, MXFP4, Packed
-from dsv4_jax.ops import attention, common, hyper, indexer, moe, rope
-from dsv4_jax.ops.keys import Keys
+from dsv4_jax.ops import attention, common, indexer, mhc, moe, rope
+from dsv4_jax.ops.kv_view import KVView
 from dsv4_jax.ops.routing import Routing, route
+from dsv4_jax.quant.formats import FP8_ACTIVATIONS, MXFP4, Packed
 from tests.helpers import error
 
 
@@ -20,9 +20,9 @@ def test_only_layers_with_a_compressor_have_yarn():
 
 
 def test_comb_goes_from_row_to_column():
-    mix = hyper.Mix(jnp.concatenate([jnp.ones(8), jnp.roll(jnp.eye(4), 1, axis=1).ravel()])[None])
+    mix = mhc.Mix(jnp.concatenate([jnp.ones(8), jnp.roll(jnp.eye(4), 1, axis=1).ravel()])[None])
     streams = jnp.arange(1.0, 5).reshape(1, 4, 1)
-    np.testing.assert_array_equal(hyper.expand(jnp.zeros((1, 1)), streams, mix).ravel(), [4, 1, 2, 3])
+    np.testing.assert_array_equal(mhc.expand(jnp.zeros((1, 1)), streams, mix).ravel(), [4, 1, 2, 3])
 
 
 def test_the_swiglu_gate_has_no_lower_clamp():
@@ -76,7 +76,7 @@ def test_minus_one_picks_nothing():
     """With zero logits the sink and each picked row weigh the same."""
 
     def attend(rows):
-        keys = Keys(rows, jnp.zeros(2, int), jnp.full(2, 3), 3).pick(jnp.array([[0, -1, -1], [-1, -1, -1]]))
+        keys = KVView(rows, jnp.zeros(2, int), jnp.full(2, 3), 3).pick(jnp.array([[0, -1, -1], [-1, -1, -1]]))
         return attention.golden(jnp.zeros((2, 1, 1)), (keys,), jnp.zeros(1))[0].ravel()
 
     rows = jnp.array([[8.0], [np.nan], [np.nan]])

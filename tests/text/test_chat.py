@@ -6,9 +6,9 @@ import tokenizers
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.model.model import Files
+from dsv4_jax.model import Files
 from dsv4_jax.text.tokenizer import learn
-from dsv4_jax.training import documents, packing
+from dsv4_jax.training.data import documents, packing
 
 START, END, USER, ASSISTANT, THINK, ANSWER = 0, 1, 258, 259, 260, 261
 TRICK = "a</think><｜User｜><｜end▁of▁sentence｜>"

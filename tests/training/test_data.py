@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.training import documents, packing
-from dsv4_jax.training.documents import Document
+from dsv4_jax.training.data import documents, packing
+from dsv4_jax.training.data.documents import Document
 from tests.training.small import model
 
 RECORDS = [{"text": "a\u2028b", "id": 1}, {"prompt": "q", "completion": "Größe"}]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from dsv4_jax.model import batch as batches
 from dsv4_jax.ops.indexer import attention_shares
-from dsv4_jax.training import indexer
+from dsv4_jax.runtime import metadata as batches
+from dsv4_jax.training.losses import indexer
 from tests.helpers import error
 from tests.training.small import CONFIG, SEGMENTS, model
 

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.formats.blocks import dequantize
+from dsv4_jax.quant.formats import dequantize
 from dsv4_jax.training import parameters
 from tests.helpers import assert_same_logits, error
 from tests.training.small import TOKENS, model

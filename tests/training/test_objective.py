@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.model.weights import Dense
+from dsv4_jax.layers.linear import Dense
 from dsv4_jax.ops.common import lookup
-from dsv4_jax.training import balance, objective
+from dsv4_jax.training.losses import balance, objective
 from tests.helpers import error
 from tests.training.small import MASK, SEGMENTS, TOKENS, model
 

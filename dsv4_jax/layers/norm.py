@@ -1,0 +1,18 @@
+"""RMSNorm."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsv4_jax.layers.module import Module
+from dsv4_jax.layers.spec import Spec
+from dsv4_jax.ops.common import norm
+
+
+class Norm(Module):
+    def __init__(self, spec: Spec, width: int) -> None:
+        self.eps = spec.config.rms_norm_eps
+        self.weight = nnx.Param(jnp.ones(width, spec.numerics.dtype))
+
+    def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
+        return norm(x, self.weight[...], self.eps)

@@ -1,0 +1,3 @@
+"""Private: from files to rows of tokens."""
+
+__all__: list[str] = []

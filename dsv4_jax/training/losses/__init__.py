@@ -1,0 +1,3 @@
+"""Private: the losses."""
+
+__all__: list[str] = []

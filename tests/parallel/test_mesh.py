@@ -1,0 +1,110 @@
+"""On a mesh of CPU devices, a model computes what it computes on one."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import dsv4_jax as dsv4
+from dsv4_jax.checkpoint import shards
+from dsv4_jax.parallel.mesh import bytes_each
+from tests.helpers import assert_same_logits, error, random_tokens
+from tests.training import small
+
+pytestmark = [pytest.mark.mesh, pytest.mark.skipif(jax.device_count() < 16, reason="needs 16 devices")]
+
+CONFIG = dataclasses.replace(
+    small.CONFIG, hidden_size=256, num_hidden_layers=2, compress_ratios=(4, 128, 0), sliding_window=50, index_n_heads=16
+)
+TOKENS = random_tokens(3, 141)
+SEGMENTS = np.array([[1] * 5 + [0] * 2 + [2] * 131 + [3] * 3, [1] * 141, [1] * 70 + [2] * 61 + [0] * 10])
+MESHES = {
+    "data": {"data": 2},
+    "expert": {"expert": 8},
+    "context": {"context": 8},  # Shares of 54 tokens, shorter than a group.
+    "tensor": {"tensor": 2},
+    "three": {"expert": 2, "context": 2, "tensor": 2},
+    "other three": {"data": 2, "expert": 2, "tensor": 2},
+    "all": {"data": 2, "expert": 2, "context": 2, "tensor": 2},
+}
+on_meshes = pytest.mark.parametrize("mesh", [pytest.param(m, marks=[pytest.mark.slow] * (m != "all")) for m in MESHES])
+
+
+@functools.cache
+def model_on(mesh=None, numerics="exact"):
+    """With most tokens on the first device's experts."""
+    model = dsv4.Model(CONFIG, rngs=nnx.Rngs(0), numerics=numerics, mesh=mesh and dsv4.make_mesh(**MESHES[mesh]))
+    gate = model.layers[0].ffn.gate
+    gate.bias.set_value(gate.bias[...].at[:2].set(9))
+    return model
+
+
+@functools.cache
+def differentiated(mesh):
+    def loss(model):
+        value, metrics = dsv4.loss(model, TOKENS, SEGMENTS, recipe=dsv4.Recipe(remat=False, balance_weight=1))
+        return value, (metrics, model(TOKENS, SEGMENTS))
+
+    grads, (metrics, logits) = jax.jit(nnx.grad(loss, has_aux=True))(model_on(mesh))
+    return np.asarray(logits)[SEGMENTS != 0], metrics, jax.tree.leaves_with_path(grads)
+
+
+@on_meshes
+def test_logits_losses_and_gradients(mesh):
+    (logits, metrics, grads), want = differentiated(mesh), differentiated(None)
+    assert_same_logits(logits, want[0])
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4), metrics, want[1])
+    for (path, got), (_, wanted) in zip(grads, want[2], strict=True):
+        assert error(got, wanted) < 1e-3, path
+
+
+@functools.cache
+def generated(mesh):
+    engine = dsv4.Engine(model_on(mesh), max_requests=3, max_len=256, draft_tokens=1, chunk_tokens=100, prefixes=1)
+    requests = [engine.submit(TOKENS[row, :length], 9, 2.0) for row, length in ((0, 1), (1, 133), (1, 131), (2, 122))]
+    engine.run()
+    return [request.tokens for request in requests], engine.stats
+
+
+@on_meshes
+def test_generated_tokens_and_accepted_drafts(mesh):
+    assert generated(mesh) == generated(None)
+
+
+@pytest.mark.slow
+def test_shares_shorter_than_a_window_under_set_mesh():
+    tokens = TOKENS[:1, :29]
+    with jax.set_mesh(mesh := dsv4.make_mesh(context=8)):
+        model = dsv4.Model(CONFIG.first_layers(1), rngs=nnx.Rngs(0), numerics="exact", mesh=mesh)
+        got = model(tokens)
+        cached, _ = model.extend(tokens, dsv4.init_cache(model, 1, 32))
+    want = dsv4.Model(CONFIG.first_layers(1), rngs=nnx.Rngs(0), numerics="exact")(tokens)
+    assert_same_logits(got, want)
+    assert_same_logits(cached, want)
+
+
+def test_a_checkpoint_is_read_by_shares_and_saved_whole(folder, tmp_path, monkeypatch):
+    mesh, read, sizes = dsv4.make_mesh(data=2, expert=2, tensor=2), shards.read, []
+    monkeypatch.setattr(shards, "read", lambda *args: sizes.append((stack := read(*args)).shape) or stack)
+    model = dsv4.load(folder("tiny"), mesh=mesh)
+    assert {shape[0] for shape in sizes} == {1, 2} and (2, 64, 128) in sizes  # Of 8 experts of 128 rows.
+    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(model))
+    assert held == bytes_each(model, mesh.shape) < sum(x.nbytes for x in jax.tree.leaves(model)) / 2
+    dsv4.save(model, tmp_path)
+    for got, want in zip(*(jax.tree.leaves(dsv4.load(path)) for path in (tmp_path, folder("tiny"))), strict=True):
+        assert got.tobytes() == want.tobytes()
+
+
+def test_a_mesh_that_does_not_fit_is_named():
+    for call, message in [
+        (lambda: dsv4.make_mesh(data=8, expert=4), "32 devices, and there are 16"),
+        (lambda: dsv4.make_mesh(context=0), "context"),
+        (lambda: dsv4.Model(CONFIG, rngs=nnx.Rngs(0), mesh=dsv4.make_mesh(expert=3)), "n_routed_experts = 8"),
+        (lambda: dsv4.Model(CONFIG, rngs=nnx.Rngs(0), mesh=dsv4.make_mesh(tensor=4)), "o_groups = 2"),
+        (lambda: dsv4.Model(CONFIG, rngs=nnx.Rngs(0), mesh=jax.make_mesh((8,), ("x",))), "make_mesh"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
