@@ -13,15 +13,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int32
 
-from pallas_kernels import quantize, vectors
-from pallas_kernels.common import Ref, iota, launch, load
-from pallas_kernels.quantize import to_bfloat16
+from pallas_kernels.mosaic import vectors
+from pallas_kernels.mosaic.common import Ref, iota, launch, load
+from pallas_kernels.quant import rounding
+from pallas_kernels.quant.rounding import to_bfloat16
 
 ROTARY = 64
 _AT_ONCE = 8
 
 
-class Groups(NamedTuple):
+class PoolingInputs(NamedTuple):
     values: Float32[Array, "t width"]
     gates: Float32[Array, "t width"]
     ring: Float32[Array, "n 2*width"] | None
@@ -30,7 +31,28 @@ class Groups(NamedTuple):
 
 
 def compress(
-    source: Groups | BFloat16[Array, "groups d"],
+    source: PoolingInputs | BFloat16[Array, "groups d"],
+    weight: BFloat16[Array, " d"],
+    rotation: tuple[Float32[Array, "groups 32"], Float32[Array, "groups 32"]],
+    eps: float,
+    quantize: bool = True,
+) -> BFloat16[Array, "groups d"]:
+    return _compress(source, weight, rotation, eps, rounds=quantize)
+
+
+def compress_into_pages(
+    source: PoolingInputs | BFloat16[Array, "groups d"],
+    weight: BFloat16[Array, " d"],
+    rotation: tuple[Float32[Array, "groups 32"], Float32[Array, "groups 32"]],
+    eps: float,
+    pages: list[Array],
+    slots: Int32[Array, " groups"],
+) -> list[Array]:
+    return _compress(source, weight, rotation, eps, pages, slots)
+
+
+def _compress(
+    source: PoolingInputs | BFloat16[Array, "groups d"],
     weight: BFloat16[Array, " d"],
     rotation: tuple[Float32[Array, "groups 32"], Float32[Array, "groups 32"]],
     eps: float,
@@ -46,7 +68,7 @@ def compress(
         group = lax.axis_index("block")
 
         def row() -> Array:
-            if isinstance(source, Groups):
+            if isinstance(source, PoolingInputs):
                 x = to_bfloat16(_pool(source, group, d))
             else:
                 x = load(source.at[group], vectors.layout(d)).astype(jnp.float32)
@@ -113,17 +135,17 @@ def _hadamard(x: Array, through: Ref) -> Array:
 
 def _round(x: Array) -> tuple[Array, Array, Array]:
     """The rounded row, its codes, and the exponent of each value's block."""
-    block, largest, floor = (32, 6.0, 0.0) if len(x) == 128 else (64, quantize.FP8_LARGEST, quantize.FP8_FLOOR)
+    block, largest, floor = (32, 6.0, 0.0) if len(x) == 128 else (64, rounding.FP8_LARGEST, rounding.FP8_FLOOR)
     amax = jnp.abs(x)
     for n in range(block.bit_length() - 1):
         amax = jnp.maximum(amax, vectors.exchange(amax, 1 << n))
-    exponent = quantize.exponent(amax, largest, floor)
-    scaled = x * quantize.power(254 - exponent)
+    exponent = rounding.exponent(amax, largest, floor)
+    scaled = x * rounding.power(254 - exponent)
     if len(x) == 128:
-        rounded, codes = quantize.to_fp4(scaled)
-        return rounded * quantize.power(exponent), codes, exponent
+        rounded, codes = rounding.to_fp4(scaled)
+        return rounded * rounding.power(exponent), codes, exponent
     codes = scaled.astype(jnp.float8_e4m3fn)
-    rounded = jnp.where(_channel(x) < len(x) - ROTARY, codes.astype(jnp.float32) * quantize.power(exponent), x)
+    rounded = jnp.where(_channel(x) < len(x) - ROTARY, codes.astype(jnp.float32) * rounding.power(exponent), x)
     return rounded, lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int32), exponent
 
 

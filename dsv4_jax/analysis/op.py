@@ -69,7 +69,7 @@ class Op:
 
     def interpreted(self, **inputs: Any) -> Any:
         """The kernel in Pallas's interpreter, on the CPU, which is slow. It fails on a race."""
-        from pallas_kernels.interpreter import interpreted
+        from pallas_kernels.mosaic.interpreter import interpreted
 
         with interpreted():
             return jax.block_until_ready(self.kernel(**jax.device_put(inputs, jax.devices("cpu")[0])))

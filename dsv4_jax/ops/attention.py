@@ -60,16 +60,15 @@ def unsupported_reason(q: Heads, sources: tuple[KVView, ...]) -> str | None:
 def kernel(
     q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation | None = None, eps: float = 0
 ) -> Result:
-    from pallas_kernels.attention import sparse_attention
-    from pallas_kernels.attention_items import Source
-    from pallas_kernels.packed_rows import PackedRows
-    from pallas_kernels.rotary import Angles
+    from pallas_kernels.attention.forward import sparse_attention
+    from pallas_kernels.attention.rope import Angles
+    from pallas_kernels.attention.sources import FP8Rows, KVSource
 
-    def source(keys: KVView) -> Source:
+    def source(keys: KVView) -> KVSource:
         if not isinstance(rows := keys.rows, Paged) or not reads_pages(keys):
-            return Source(whole(rows), keys.start, keys.count, keys.width, keys.picks)
+            return KVSource(whole(rows), keys.start, keys.count, keys.width, keys.picks)
         stored = slots(rows.table, rows.page, row_numbers(keys.start, keys.count, keys.picks, keys.width))
-        return Source(PackedRows(*jax.tree.leaves(rows.store)), None, keys.count, keys.width, stored)
+        return KVSource(FP8Rows(*jax.tree.leaves(rows.store)), None, keys.count, keys.width, stored)
 
     return sparse_attention(q, [source(keys) for keys in sources], sink, rotation and Angles(*rotation), eps)
 
@@ -92,12 +91,12 @@ def _forward(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> tuple[Result,
 
 
 def _backward(args: tuple[Heads, tuple[KVView, ...], Sink], result: Result, cotangent: Result) -> tuple[Any, ...]:
-    from pallas_kernels.attention_backward import gradients
-    from pallas_kernels.attention_items import Source
+    from pallas_kernels.attention.backward import gradients
+    from pallas_kernels.attention.sources import KVSource
 
     q, sources, sink = args
     tables, to_sources = jax.vjp(lambda sources: [whole(keys.rows) for keys in sources], sources)
-    plain = [Source(table, k.start, k.count, k.width, k.picks) for table, k in zip(tables, sources, strict=True)]
+    plain = [KVSource(table, k.start, k.count, k.width, k.picks) for table, k in zip(tables, sources, strict=True)]
     d_q, d_tables, d_sink = gradients(q, plain, sink, result, cotangent, _deterministic.value)
     return d_q, *to_sources(d_tables), d_sink
 

@@ -99,22 +99,22 @@ def unsupported_reason(x: Inputs | RawKV, style: RowOptions) -> str | None:
 
 
 def kernel(x: Inputs, cached: Cached | None, style: RowOptions) -> Float[Array, "groups d"] | Store:
-    from pallas_kernels.compressor import Groups
+    from pallas_kernels.compressor import PoolingInputs
 
-    groups = Groups(x.values, x.gates, cached.ring.plain if cached else None, x.members, x.ape)
+    groups = PoolingInputs(x.values, x.gates, cached.ring.plain if cached else None, x.members, x.ape)
     return _finished_kernel(RawKV(groups, x.weight, x.rotation), cached and CacheWrite(*cached[1:]), style)
 
 
 def _finished_kernel(x: RawKV, into: CacheWrite | None, style: RowOptions) -> Float[Array, "t d"] | Store:
-    from pallas_kernels.compressor import compress
+    from pallas_kernels.compressor import compress, compress_into_pages
 
     if style.format not in (MXFP4, FP8_ROWS):  # The kernel rounds only as released.
-        rows = compress(*x, style.eps, rounds=False)
+        rows = compress(*x, style.eps, quantize=False)
         return into.store.put(into.slots, rows) if into else fake_quantize(rows, style.format)
     if into is None:
         return compress(*x, style.eps)
     parts, structure = jax.tree.flatten(into.store)
-    return jax.tree.unflatten(structure, compress(*x, style.eps, parts, into.slots))
+    return jax.tree.unflatten(structure, compress_into_pages(*x, style.eps, parts, into.slots))
 
 
 def norm_rope_quantize(x: RawKV, into: CacheWrite | None, style: RowOptions, backend: str) -> Any:

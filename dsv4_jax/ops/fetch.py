@@ -30,7 +30,7 @@ def golden(stacks: Stacks, chosen: Int[Array, " n"]) -> Stacks:
 
 
 def kernel(stacks: Stacks, chosen: Int[Array, " n"]) -> Stacks:
-    from pallas_kernels import fetch
+    from pallas_kernels.moe import fetch
 
     return fetch.matrices(stacks, chosen)
 

@@ -89,24 +89,24 @@ def _as_fp8(x: Float[Array, "... d"], format: Format) -> tuple[Array, Array]:
 
 
 def kernel(q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None) -> Int[Array, "t k"]:
-    from pallas_kernels import indexer, top_k
+    from pallas_kernels.indexer import paged, scoring, shared, top_k
 
-    rows, width, spare = keys.rows, top_k.padded_width(keys.width), indexer.HEADS - q.shape[1]
+    rows, width, spare = keys.rows, top_k.padded_width(keys.width), scoring.HEADS - q.shape[1]
     q, weights = jnp.pad(q, ((0, 0), (0, spare), (0, 0))), jnp.pad(weights.astype(jnp.float32), ((0, 0), (0, spare)))
     if format is None or format.fnuz:
-        score, tables = indexer.shared_scores, (whole(rows), jnp.ones(len(rows), jnp.float32))
+        score, tables = shared.shared_scores, (whole(rows), jnp.ones(len(rows), jnp.float32))
     elif format == MXFP4 and isinstance(rows, Paged) and reads_pages(keys):
-        assert rows.page == indexer.PAGE
-        score, tables = indexer.paged_scores, (rows.store.codes, rows.store.scales, rows.table)
+        assert rows.page == scoring.PAGE
+        score, tables = paged.paged_scores, (rows.store.codes, rows.store.scales, rows.table)
     else:
         q, scales = _as_fp8(q, format)
         weights *= scales
         if format == FP8_ACTIVATIONS and isinstance(rows, Paged):
             exponents = gather(cast(Array, rows.store.scales).reshape(-1, rows.page, 4), rows.table)[..., 0]
-            score = functools.partial(indexer.shared_scores, table=rows.table, apart=reads_pages(keys))
+            score = functools.partial(shared.shared_scores, page_table=rows.table, far_apart=reads_pages(keys))
             tables = rows.store.codes, powers(exponents.ravel())
         else:
-            score, tables = indexer.shared_scores, _as_fp8(whole(rows), format)
+            score, tables = shared.shared_scores, _as_fp8(whole(rows), format)
 
     def select(q: Array, weights: Array, start: Array, count: Array) -> Array:
         return top_k.top_k(cast(Any, score)(q, weights, *tables, start, count, width), count, k)

@@ -52,37 +52,40 @@ def unsupported_reason(x: Input, weight: Weight, groups: int = 1) -> str | None:
 
 def stack_of(weight: Packed, groups: int = 1) -> Any:
     """As the kernels take it."""
-    from pallas_kernels.streamed_loop import Matrix
+    from pallas_kernels.gemm.operands import QuantizedWeights
 
-    return Matrix(*(x.reshape(groups, -1, x.shape[1]) for x in (weight.codes, formats.exponents(weight.scales))))
+    return QuantizedWeights(
+        *(x.reshape(groups, -1, x.shape[1]) for x in (weight.codes, formats.exponents(weight.scales)))
+    )
 
 
 def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
-    from pallas_kernels import activations, direct, linear
+    from pallas_kernels.gemm import block_scaled, gemv, linear
+    from pallas_kernels.quant import activations
 
     lead, matrix = x.shape[:-1], stack_of(weight)
     x = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), x)
     if math.prod(lead) <= FEW:
-        return direct.matmul(dequantize(x, jnp.bfloat16), [matrix], rounds=True).reshape(*lead, -1)
+        return gemv.matmul(dequantize(x, jnp.bfloat16), [matrix], quantize_input=True).reshape(*lead, -1)
     if math.prod(lead) <= SHORT:
-        return linear.widened(_rounded(x, inputs)[:, None], matrix).reshape(*lead, -1)
+        return linear.matmul(_rounded(x, inputs)[:, None], matrix).reshape(*lead, -1)
     codes, scales = (x.codes, formats.powers(x.scales).T) if isinstance(x, Packed) else activations.to_fp8(x)
-    return linear.block_scaled(codes, scales, matrix).reshape(*lead, -1)
+    return block_scaled.matmul(codes, scales, matrix).reshape(*lead, -1)
 
 
 def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed) -> Float[Array, "t out"]:
-    from pallas_kernels import direct, linear
+    from pallas_kernels.gemm import gemv, linear
 
     matrix = stack_of(weight, x.shape[1])
-    y = direct.matmul(x.reshape(-1, x.shape[2]), [matrix]) if len(x) <= FEW else linear.widened(x, matrix)
+    y = gemv.matmul(x.reshape(-1, x.shape[2]), [matrix]) if len(x) <= FEW else linear.matmul(x, matrix)
     return y.reshape(len(x), -1)
 
 
 def _input_gradient(d_y: Float[Array, "... out"], x: Array, weight: Packed, groups: int) -> Float[Array, "... in"]:
-    from pallas_kernels import linear
+    from pallas_kernels.gemm import linear
 
     d_y = d_y.reshape(-1, groups, weight.shape[0] // groups)
-    return linear.transposed(d_y, stack_of(weight, groups)).reshape(x.shape)
+    return linear.input_gradient(d_y, stack_of(weight, groups)).reshape(x.shape)
 
 
 _GRADIENT = dispatch.Gradient(
@@ -129,9 +132,9 @@ def _dense_golden(x: Float[Array, "... in"], weight: Float[Array, "out in"]) -> 
 
 
 def _dense_kernel(x: Float[Array, "t in"], weight: Float[Array, "out in"]) -> Float32[Array, "t out"]:
-    from pallas_kernels import direct
+    from pallas_kernels.gemm import gemv
 
-    return direct.matmul(x, [weight[None]], dtype=jnp.float32)
+    return gemv.matmul(x, [weight[None]], dtype=jnp.float32)
 
 
 def dense(x: Float[Array, "... in"], weight: Float[Array, "out in"], backend: str) -> Float32[Array, "... out"]:

@@ -136,12 +136,13 @@ def unsupported_reason(streams: Streams) -> str | None:
 
 
 def _forward(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> tuple[Step, Any]:
-    from pallas_kernels import hyper
+    from pallas_kernels.mhc.collapse import mix_and_collapse
+    from pallas_kernels.mhc.expand import PendingWrite, expand_and_project, total_sums
 
-    pending = residual.pending and (residual.pending[0], residual.pending[1].numbers)
-    streams, sums = hyper.expand_and_project(residual.streams, pending, w.fn)
-    x, numbers = hyper.mix_and_collapse(streams, sums, w.base, w.scale, gain, *constants)
-    return (streams, x, Mix(numbers)), (streams, hyper.totals(sums, len(x)))
+    pending = residual.pending and PendingWrite(residual.pending[0], residual.pending[1].numbers)
+    streams, sums = expand_and_project(residual.streams, pending, w.fn)
+    x, numbers = mix_and_collapse(streams, sums, w.base, w.scale, gain, *constants)
+    return (streams, x, Mix(numbers)), (streams, total_sums(sums, len(x)))
 
 
 def kernel(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> Step:
@@ -150,7 +151,7 @@ def kernel(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: 
 
 def _backward(args: Any, saved: Any, cotangent: Step, constants: Constants) -> tuple[Any, ...]:
     """The golden's VJP, from the saved sums, with Sinkhorn's rounds in one kernel and the products in bfloat16."""
-    from pallas_kernels import sinkhorn
+    from pallas_kernels.mhc import sinkhorn
 
     (residual, w, gain), (streams, sums) = args, saved
     with_kernel = jax.custom_vjp(_sinkhorn, nondiff_argnums=(1, 2))

@@ -35,10 +35,10 @@ def _gated_golden(x: Array, w1: Weight, w3: Weight, limit: float, inputs: Format
 
 
 def _gated_kernel(x: Array, w1: Packed, w3: Packed, limit: float, inputs: Format | None) -> Array:
-    from pallas_kernels import direct
+    from pallas_kernels.gemm import gemv
 
     del inputs
-    return direct.matmul(x, [linear.stack_of(w1), linear.stack_of(w3)], rounds=True, limit=limit)
+    return gemv.matmul(x, [linear.stack_of(w1), linear.stack_of(w3)], quantize_input=True, swiglu_limit=limit)
 
 
 def gated(
@@ -106,19 +106,21 @@ def unsupported_reason(experts: Experts, inputs: Format | None) -> str | None:
 
 
 def _matrices(experts: Experts) -> list[Any]:
-    from pallas_kernels.streamed_loop import Matrix
+    from pallas_kernels.gemm.operands import QuantizedWeights
 
-    return [Matrix(w.codes, exponents(w.scales)) if isinstance(w, Packed) else w for w in experts]
+    return [QuantizedWeights(w.codes, exponents(w.scales)) if isinstance(w, Packed) else w for w in experts]
 
 
 def kernel(
     x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
 ) -> Float32[Array, "t d"]:
-    from pallas_kernels import moe
+    from pallas_kernels.moe import inference
 
     if not isinstance(experts.w1, Packed) or inputs is None:
         return _forward(x, routing, experts, limit, inputs)[0]
-    return moe.routed_experts(x, functools.partial(fake_quantize, format=inputs), *routing, _matrices(experts), limit)
+    return inference.routed_experts(
+        x, functools.partial(fake_quantize, format=inputs), *routing, _matrices(experts), limit
+    )
 
 
 def _hidden(gate: Array, up: Array, weight: Array, limit: float, inputs: Format | None) -> Array:
@@ -126,18 +128,18 @@ def _hidden(gate: Array, up: Array, weight: Array, limit: float, inputs: Format 
 
 
 def _forward(x: Array, routing: Routing, experts: Experts, limit: float, inputs: Format | None) -> tuple[Array, Any]:
-    from pallas_kernels import moe_training
+    from pallas_kernels.moe import training
 
     hidden = functools.partial(_hidden, limit=limit, inputs=inputs)
-    return moe_training.forward(fake_quantize(x, inputs), *routing, _matrices(experts), hidden)
+    return training.forward(fake_quantize(x, inputs), *routing, _matrices(experts), hidden)
 
 
 def _backward(args: Any, saved: Any, d_y: Array, limit: float, inputs: Format | None) -> tuple[Any, ...]:
-    from pallas_kernels import moe_training
+    from pallas_kernels.moe import training
 
     (x, routing, experts), hidden = args, functools.partial(_hidden, limit=limit, inputs=inputs)
     own = fake_quantize(x, inputs), routing.weights, _matrices(experts), hidden
-    d_x, d_weights, d_experts = moe_training.backward(*own, saved, d_y.astype(x.dtype))
+    d_x, d_weights, d_experts = training.backward(*own, saved, d_y.astype(x.dtype))
     return d_x, Routing(cast(Any, None), d_weights), d_experts and Experts(*d_experts)
 
 

@@ -22,7 +22,7 @@ def golden(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: int, to
 
 
 def kernel(logits: Float32[Array, "t e"], bias: Float32[Array, " e"], k: int, total: float) -> Routing:
-    from pallas_kernels import routing
+    from pallas_kernels.moe import routing
 
     return Routing(*routing.route(logits, bias, k, total))
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.interpreter import interpreted
+from pallas_kernels.mosaic.interpreter import interpreted
 
 
 def compile_for_h100(function, *args):

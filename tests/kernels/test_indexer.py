@@ -9,7 +9,7 @@ from dsv4_jax.ops import indexer
 from dsv4_jax.ops.kv_view import KVView
 from dsv4_jax.quant.formats import FNUZ, FP8_ACTIVATIONS, MXFP4, fake_quantize
 from dsv4_jax.quant.rows import Paged, Store
-from pallas_kernels import top_k
+from pallas_kernels.indexer import top_k
 from tests.kernels.harness import assert_compiles_cleanly, interpret, interpreted, twice
 
 K = 40

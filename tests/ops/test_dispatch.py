@@ -8,7 +8,7 @@ from dsv4_jax.ops import attention, dispatch, indexer, linear
 from dsv4_jax.ops.kv_view import KVView
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, Packed
 from dsv4_jax.quant.rows import Paged, Store
-from pallas_kernels.moe_schedule import tile_sizes
+from pallas_kernels.moe.schedule import tile_sizes
 from pallas_kernels.target import is_hopper
 
 

@@ -1,0 +1,1 @@
+"""What the kernels share: launching, layouts, pipelines, inline PTX and the interpreter."""

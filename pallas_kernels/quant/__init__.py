@@ -1,0 +1,1 @@
+"""Rounding to FP8 and FP4, and dequantizing them, inside kernels."""
