@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 import dsv4_jax as dsv4
-from dsv4_jax import _checks
 from dsv4_jax.cli import options
 from dsv4_jax.inference.generate import engine_for
 from dsv4_jax.inference.request import before, check_length
+from dsv4_jax.text.files import read_text
 
 _CHAT: dict[str, Any] = {"rich_help_panel": "Chat"}
 
@@ -48,7 +48,7 @@ def generate(
         if checkpoint is None and len(prompt) < 256 and Path(prompt, "config.json").is_file() and prompt:
             raise ValueError(f"{prompt} is a checkpoint, not a prompt: pass it with --model")
     elif prompt is None and prompt_file is not None:
-        prompt = _checks.text_file(prompt_file)
+        prompt = read_text(prompt_file)
     else:
         raise ValueError("give a prompt, or --prompt-file, but not both")
     if (system is not None or think) and not chat:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from dsv4_jax import _checks
 from dsv4_jax.cli import options
 from dsv4_jax.inference.score import score as score_text
+from dsv4_jax.text.files import read_text
 
 
 def score(
@@ -28,7 +28,7 @@ def score(
     offload: options.Offload = None,
 ) -> None:
     """Print the perplexity of a text, and its bits a byte."""
-    if not (text := _checks.text_file(file)):
+    if not (text := read_text(file)):
         raise ValueError(f"{file} is empty")
     how = {"numerics": numerics, "backend": backend, "index_format": index_format, "offload": offload}
     result = score_text(options.model_of(checkpoint, preset, layers, lora, index_topk_freq, **how), text, context)

@@ -46,11 +46,11 @@ def _pieces(
     """Runs of tokens that fit a row, and which of them are predicted."""
     for start in range(0, len(documents), 256):
         some = documents[start : start + 256]
-        prompts = tokenizer._encode_all([document.prompt or "" for document in some])
-        for document, prompt, text in zip(some, prompts, tokenizer._encode_all([d.text for d in some]), strict=True):
-            runs, predicted = [tokenizer._start + prompt, [*text, *end]], [False, True]
+        prompts = tokenizer.encode_batch([document.prompt or "" for document in some])
+        for document, prompt, text in zip(some, prompts, tokenizer.encode_batch([d.text for d in some]), strict=True):
+            runs, predicted = [tokenizer.encode("") + prompt, [*text, *end]], [False, True]
             if document.pieces:
-                runs, predicted = tokenizer._encode_pieces(document.pieces), [p.spoken for p in document.pieces]
+                runs, predicted = tokenizer.encode_pieces(document.pieces), [p.spoken for p in document.pieces]
             tokens, mask = np.fromiter(itertools.chain(*runs), np.int32), np.repeat(predicted, [*map(len, runs)])
             if document.prompt is not None and len(mask) > length:
                 raise ValueError(f"{document.name} has {len(mask)} tokens, and a row {length}: raise --length")
