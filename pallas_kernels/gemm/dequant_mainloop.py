@@ -248,7 +248,7 @@ def _in_bfloat16(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: I
                 plgpu.wgmma_wait(1)  # This one runs while the next operand is widened.
                 if run == part == 0:
                     arrive_if((k > 0) | (j > 0), ring.x_free.at[lax.rem(step + plan.x_slots - 1, plan.x_slots)])
-        plgpu.barrier_arrive(ring.w_free.at[slot])
+        release(ring.w_free.at[slot])
         return following
 
     lax.fori_loop(0, plan.stages, stage, block_exponents(jnp.int32(0)))
@@ -293,7 +293,7 @@ def _in_fp8(plan: Plan, parts: list[tuple[Any, Array]], ring: Ring, item: Item, 
             totals = run(list(np.ndindex(plan.x_steps, 2)), totals)
         else:
             totals = lax.fori_loop(0, plan.x_steps, lambda j, totals: run([(j, 0), (j, 1)], totals), totals)
-        release(ring.w_free.at[slot])
+        plgpu.barrier_arrive(ring.w_free.at[slot])  # The last step's `release` was the fence for the weights too.
         return totals
 
     zeros = plgpu.layout_cast(jnp.zeros((64, n), jnp.float32), MATRIX)

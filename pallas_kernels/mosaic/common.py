@@ -115,9 +115,8 @@ def drain(free: Ref, slots: int, steps: Array) -> None:
 
 
 def release(barrier: Ref) -> None:
-    """Arrives after reading shared memory that a copy will overwrite. The interpreter alone wants a fence there."""
-    if target.interpreting():
-        plgpu.commit_smem()
+    """Arrives after reading shared memory that a copy will overwrite, with the proxy fence that TMA needs."""
+    plgpu.commit_smem()
     plgpu.barrier_arrive(barrier)
 
 

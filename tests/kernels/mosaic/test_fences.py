@@ -1,0 +1,158 @@
+"""Shared memory that a warpgroup has loaded from needs a proxy fence before a TMA copy may overwrite it.
+
+A missing fence corrupts a result so rarely that no run shows it, so these tests read the code that the GPU gets.
+"""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import core
+
+from pallas_kernels.attention.forward import sparse_attention
+from pallas_kernels.attention.rope import Angles
+from pallas_kernels.attention.sources import KVSource
+from pallas_kernels.gemm import block_scaled, dequant_gemm
+from pallas_kernels.gemm.operands import QuantizedWeights, Tiles, Tokens
+from pallas_kernels.indexer.paged import paged_scores
+from pallas_kernels.indexer.shared import shared_scores
+from pallas_kernels.mhc.expand import PendingWrite, expand_and_project
+from pallas_kernels.moe import grouped_gemm
+from pallas_kernels.moe.schedule import schedule
+
+pytestmark = pytest.mark.kernel
+
+FP8 = jnp.float8_e4m3fn
+GENERIC_ACCESSES = {"get", "swap", "load", "store", "inline_mgpu"}
+
+
+def operations(jaxpr, outer=None):
+    """Yields each primitive's name and the references that it takes, in program order. A loop's body comes twice."""
+    outer = outer or {}
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name.removesuffix("_p")
+        references = [outer.get(x, x) for x in equation.invars if is_reference(x)]
+        bodies = list(core.jaxprs_in_params(equation.params))
+        if not bodies:
+            yield name, references
+        if name == "while":
+            bodies = [equation.params["body_jaxpr"].jaxpr] * 2
+        elif name == "scan":
+            bodies *= 2
+        for body in bodies:
+            inner = [x for x in (*body.constvars, *body.invars) if is_reference(x)]
+            yield from operations(body, dict(zip(inner, references, strict=False)))
+
+
+def is_reference(variable):
+    return isinstance(variable.aval, jax.ref.AbstractRef)
+
+
+def unfenced(function):
+    """The types of the buffers that `function` hands to a TMA copy with no fence after their last load or store.
+
+    A copy that follows a wait on a barrier at which warpgroups arrive counts from those arrivals.
+    """
+    program = list(operations(jax.make_jaxpr(function)().jaxpr))
+    arrived_at = {references[0] for name, references in program if name == "barrier_arrive"}
+    assert any(name == "copy_gmem_to_smem" for name, _ in program)
+
+    guarded = {barrier: set() for barrier in arrived_at}
+    last_wait = None
+    for name, references in program:
+        if name == "barrier_wait":
+            last_wait = references[0]
+        elif name == "copy_gmem_to_smem" and last_wait in guarded:
+            guarded[last_wait].add(references[1])
+
+    touched = set()
+    faults = set()
+    for name, references in program:
+        if name in GENERIC_ACCESSES:
+            touched.update(references)
+        elif name == "commit_smem":
+            touched.clear()
+        elif name == "barrier_arrive":
+            faults |= touched & guarded[references[0]]
+        elif name == "copy_gmem_to_smem" and not any(references[1] in buffers for buffers in guarded.values()):
+            faults |= touched & {references[1]}
+    return sorted(buffer.aval.dtype.name for buffer in faults)
+
+
+def ones(*shape, dtype=jnp.bfloat16):
+    return jnp.ones(shape, dtype)
+
+
+def ints(*shape):
+    return jnp.ones(shape, jnp.int32)
+
+
+def floats(*shape):
+    return jnp.ones(shape, jnp.float32)
+
+
+def fp4_weights():
+    return QuantizedWeights(ones(1, 256, 128, dtype=jnp.int8), ones(1, 256, 8, dtype=jnp.uint8), ints(1, 256))
+
+
+def fp8_weights():
+    return QuantizedWeights(ones(1, 256, 256, dtype=FP8), ones(1, 2, 2, dtype=jnp.uint8))
+
+
+def dequantizing(weights, size=16):
+    return dequant_gemm.matmul(Tokens(ones(size, 256)), weights, Tiles(ints(1, 64)), (size,))
+
+
+def on_fp8_cores(*sizes):
+    x = Tokens(ones(128, 256, dtype=FP8), floats(1, 2, 128))
+    return dequant_gemm.matmul(x, fp4_weights(), Tiles(ints(1, 128)), sizes)
+
+
+def attention():
+    source = KVSource(ones(64, 512), None, ints(200), 64, None)
+    return sparse_attention(ones(200, 64, 512), [source], floats(64), Angles(floats(200, 32), floats(200, 32)))
+
+
+def indexer_paged():
+    pages = ones(64, 64, dtype=jnp.int8), ones(64, 4, dtype=jnp.uint8), ints(2)
+    return paged_scores(ones(1, 64, 128), floats(1, 64), *pages, ints(1), ints(1), 64)
+
+
+def indexer_shared():
+    return shared_scores(ones(4, 64, 128), floats(4, 64), ones(128, 128), floats(128), ints(4), ints(4), 128)
+
+
+def mhc_expand():
+    return expand_and_project(ones(64, 4, 256), PendingWrite(ones(64, 256), floats(64, 24)), floats(24, 1024))
+
+
+def grouped():
+    return grouped_gemm.matmul(ones(2, 128, 128), ones(1, 128, 128), schedule(ints(128, 1), 1, 128), False)
+
+
+KERNELS_WITH_TMA_LOADS = {
+    "attention": attention,
+    "block_scaled": lambda: block_scaled.matmul(ones(256, 256, dtype=FP8), floats(2, 256), fp8_weights()),
+    "dequant_fp4": lambda: dequantizing(fp4_weights()),
+    "dequant_fp8": lambda: dequantizing(fp8_weights()),
+    "dequant_transposed": lambda: dequant_gemm.transposed_matmul(
+        ones(16, 256), fp4_weights(), Tiles(ints(1, 64)), (16,)
+    ),
+    "dequant_to_fp8_96": lambda: on_fp8_cores(96, 128),
+    "dequant_to_fp8_128": lambda: on_fp8_cores(128),
+    "grouped": grouped,
+    "indexer_paged": indexer_paged,
+    "indexer_shared": indexer_shared,
+    "mhc_expand": mhc_expand,
+}
+
+
+@pytest.mark.parametrize("name", KERNELS_WITH_TMA_LOADS)
+def test_a_fence_precedes_every_overwriting_copy(name):
+    assert unfenced(KERNELS_WITH_TMA_LOADS[name]) == []
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("dequant_fp8", "float8_e4m3fn"), ("mhc_expand", "bfloat16")])
+def test_a_missing_fence_is_found(monkeypatch, name, dtype):
+    monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+    assert unfenced(lambda: KERNELS_WITH_TMA_LOADS[name]()) == [dtype]  # A new function is traced anew.
