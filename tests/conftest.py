@@ -1,13 +1,24 @@
+"""The settings and fixtures that all tests share. JAX reads its settings on import, so they come first."""
+
 import os
 import shutil
+from pathlib import Path
 
 # The workers share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
-os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))  # For the interpreter.
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))  # Pallas's interpreter needs 8 threads.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
-if not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu":  # Compiling takes the time there.
+
+# Compiling takes half of a test's time. One cache serves the workers, the processes that they start, and later runs.
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR",
+    str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsv4-jax", "compiled-for-tests")),
+)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+# On a CPU, optimizing a test's program takes longer than it saves.
+if not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu":
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     os.environ.setdefault(
         "XLA_FLAGS",
@@ -19,7 +30,6 @@ import dataclasses
 import functools
 import json
 import sys
-from pathlib import Path
 
 import jax
 import pytest
@@ -58,13 +68,6 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _compilation_cache(tmp_path_factory):
-    """Lets the workers of one run, and the processes that they start, use what the others compiled."""
-    shared = str(tmp_path_factory.getbasetemp().parent / "compiled")
-    jax.config.update("jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", shared))
-
-
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """The checkpoint of an oracle case. Not to be changed."""
@@ -88,6 +91,7 @@ def loaded(folder):
 
 @pytest.fixture(scope="session")
 def exact(loaded):
+    """The oracle's tiny model in float32. Not to be changed."""
     return loaded("tiny", "exact")
 
 
@@ -99,6 +103,8 @@ def copy(folder, tmp_path):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    """Runs `dsv4` in this process. Returns its exit code or error message, its output, and its standard error."""
+
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["dsv4", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:

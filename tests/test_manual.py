@@ -4,7 +4,6 @@ import json
 import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,10 +16,7 @@ from tests.training.small import command
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = [
-    pytest.param(file, id=file.stem, marks=[pytest.mark.slow] * (file.stem != "1-tour"))
-    for file in sorted(ROOT.glob("notebooks/*.ipynb"))
-]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def samples(page):
@@ -28,7 +24,7 @@ def samples(page):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("file", NOTEBOOKS)
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
 def test_a_notebook_runs_and_draws_the_pictures_that_it_is_committed_with(file):
     def pictures():
         return sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
@@ -64,18 +60,26 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.manual
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_package_generates_and_trains_outside_the_checkout(way, inputs, tmp_path):
-    """With the newest versions of its dependencies. The git URL installs the last commit."""
+    """The environment holds only what the package asks for, and the demo model must come with it.
+
+    The wheel gets the versions that the tests run with, and so shares their compiled programs. The git URL installs
+    the last commit with the newest versions.
+    """
     env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV", "UV_PYTHON")}
 
     def run(*words):
         return subprocess.check_output(list(map(str, words)), cwd=tmp_path, env=env, text=True)
 
-    run(uv := shutil.which("uv"), "venv", "--python", sys.executable)
+    run("uv", "venv", "--python", sys.executable)
     if way == "wheel":
-        run(uv, "build", ROOT, "--out-dir", tmp_path)
-    run(uv, "pip", "install", next(tmp_path.glob("*.whl")) if way == "wheel" else f"git+{ROOT.as_uri()}")
+        run("uv", "build", ROOT, "--out-dir", tmp_path)
+        versions = tmp_path / "versions.txt"
+        versions.write_text(run("uv", "pip", "freeze", "--exclude-editable", "--python", sys.executable))
+        run("uv", "pip", "install", next(tmp_path.glob("*.whl")), "--constraint", versions)
+    else:
+        run("uv", "pip", "install", f"git+{ROOT.as_uri()}")
     assert "):\n    " in run(".venv/bin/dsv4", "generate", "def main(")
     assert "Exported: validation loss" in run(".venv/bin/dsv4", *command(inputs, way))

@@ -132,7 +132,7 @@ def test_on_the_packed_cache_log_probabilities_are_those_of_one_pass():
     distances = [distance(request, model, **settings) for request, settings in requests.items()]
     # Logits are about 1. Sums in another order move a few values by an FP8 step of 2^-4, or change an expert.
     assert np.concatenate(distances).mean() < 2**-6
-    assert max(np.median(own) for own in distances if len(own) > 2) < 2**-4
+    assert np.max([np.median(own) for own in distances if len(own) > 2]) < 2**-4
 
 
 def first_drafts(engine, prompt, **settings):
@@ -252,7 +252,7 @@ def test_new_weights_compile_nothing_and_reach_running_requests(caplog):
         later = engine.submit(prompt, 9)
         engine.run()
     assert distance(running, model_of())[:old].max() < 1e-4
-    assert max(*distance(running, new)[old:], *distance(later, new)) < 1e-4
+    assert np.max([*distance(running, new)[old:], *distance(later, new)]) < 1e-4
     with pytest.raises(ValueError, match="the engine's config, numerics"):
         engine.set_weights(model_of("release"))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from dsv4_jax.ops import mhc
-from tests.helpers import error
+from tests.helpers import error, worst_error
 from tests.kernels.harness import assert_compiles_cleanly, in_float32, interpret, pulled_back, twice
 
 step = functools.partial(mhc.step, constants=mhc.Constants(20, 1e-6, 1e-6))
@@ -69,7 +69,7 @@ def check_gradients(got, args):
     (residual, w, gain), want = got, jax.jit(functools.partial(gradients, backend="xla"))(*in_float32(args))
     for one, other in zip(jax.tree.leaves((residual, gain)), jax.tree.leaves((want[0], want[2])), strict=True):
         assert error(one, other) <= 8e-3
-    assert max(jax.tree.leaves(jax.tree.map(error, w, want[1]))) <= 2e-2
+    assert worst_error(w, want[1]) <= 2e-2
 
 
 @pytest.mark.kernel

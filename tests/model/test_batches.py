@@ -10,7 +10,7 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.runtime import metadata as batches
-from tests.helpers import assert_same_logits, error, random_tokens
+from tests.helpers import assert_same_logits, random_tokens, worst_error
 
 SHAPE = (2, 303)
 
@@ -80,7 +80,7 @@ def test_packed_gradients_are_apart(exact):
         gradients(random_tokens(5, seed=1), random_tokens(9, seed=2), sequence),
         gradients(sequence),
     )
-    assert max(error(packed[name], solo[name]) for name in solo) <= 1e-3
+    assert worst_error(packed, solo) <= 1e-3
 
 
 def test_a_group_pools_itself_and_its_predecessor(exact):

@@ -9,7 +9,7 @@ from flax import nnx
 from dsv4_jax.ops.indexer import attention_shares
 from dsv4_jax.runtime import metadata as batches
 from dsv4_jax.training.losses import indexer
-from tests.helpers import error
+from tests.helpers import error, worst_error
 from tests.training.small import CONFIG, SEGMENTS, model
 
 X = jax.random.normal(jax.random.key(0), (96, 64))
@@ -88,9 +88,7 @@ def test_the_compressors_vjp_across_packed_sequences():
     weights, d_x = pulled(X[:48], cotangent, SEGMENTS[0])
     alone = [pulled(X[own], rows) for own, rows in zip(SEQUENCES, np.split(cotangent[:10], [1, 3]), strict=False)]
     assert error(d_x[:44], np.concatenate([own for _, own in alone])) <= 1e-5
-    assert (
-        max(jax.tree.leaves(jax.tree.map(lambda x, *own: error(x, sum(own)), weights, *(w for w, _ in alone)))) <= 1e-5
-    )
+    assert worst_error(weights, jax.tree.map(lambda *own: sum(own), *(w for w, _ in alone))) <= 1e-5
     for group, tokens in [(0, range(4)), (1, range(5, 9)), (2, range(5, 13)), (9, range(34, 42)), (10, [])]:
         d_x = pulled(X[:48], cotangent * (np.arange(12) == group)[:, None], SEGMENTS[0])[1]
         assert np.flatnonzero(d_x.any(axis=1)).tolist() == list(tokens)

@@ -10,7 +10,7 @@ import dsv4_jax as dsv4
 from dsv4_jax.layers.linear import Dense
 from dsv4_jax.ops.common import lookup
 from dsv4_jax.training.losses import balance, objective
-from tests.helpers import error
+from tests.helpers import error, worst_error
 from tests.training.small import MASK, SEGMENTS, TOKENS, model
 
 
@@ -66,7 +66,7 @@ def test_cross_entropy_in_chunks(monkeypatch):
         return -(jax.nn.log_softmax(x @ head.weight[...].T)[jnp.arange(23), targets] * counted).sum()
 
     got, want = (jax.value_and_grad(f, (0, 1))(head, x, targets, counted) for f in (objective.cross_entropy, plain))
-    assert max(jax.tree.leaves(jax.tree.map(error, got, want))) <= 1e-5
+    assert worst_error(got, want) <= 1e-5
 
 
 def test_a_frequent_tokens_gradient_is_not_lost_to_bfloat16():

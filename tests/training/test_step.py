@@ -8,7 +8,7 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.training import optimizer
-from tests.helpers import error
+from tests.helpers import error, worst_error
 from tests.training.small import MASK, SEGMENTS, TOKENS, model
 
 RECIPE = dsv4.Recipe(steps=10, learning_rate=1e-2, clip=0.5, remat=False)
@@ -45,7 +45,7 @@ def test_accumulation_and_remat_change_nothing_and_the_gradient_is_clipped():
         step(s, TOKENS, SEGMENTS, MASK) for s in (start(), start(accumulation=2, remat=True))
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), got, want)
-    assert max(jax.tree.leaves(jax.tree.map(error, parts._optimizers, whole._optimizers))) <= 1e-4
+    assert worst_error(parts._optimizers, whole._optimizers) <= 1e-4
     states = [own[0].inner_states for own in whole._optimizers.values()]
     first = [(own["muon"], jax.tree.map(lambda mu: 10 * mu, own["adam"].inner_state.mu)) for own in states]
     assert want["gradient_norm"] > 1
