@@ -7,6 +7,7 @@ from dsv4_jax.analysis.model_diff import compare_models
 from dsv4_jax.analysis.plots import plot
 from dsv4_jax.checkpoint.load import load
 from dsv4_jax.checkpoint.names import named_tensors
+from dsv4_jax.checkpoint.pack import pack
 from dsv4_jax.checkpoint.save import save
 from dsv4_jax.config.config import Config
 from dsv4_jax.inference.engine import Engine
@@ -46,6 +47,7 @@ __all__ = [
     "make_mesh",
     "merge_lora",
     "named_tensors",
+    "pack",
     "plot",
     "quantize",
     "save",

@@ -1,42 +1,34 @@
-"""Loads a folder in DeepSeek's release format."""
+"""Loads a checkpoint."""
 
-import concurrent.futures
-import functools
-import math
+import dataclasses
 import os
-from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import NamedSharding
-from jaxtyping import Array
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from dsv4_jax import _device
-from dsv4_jax.checkpoint import names, shards
-from dsv4_jax.checkpoint.names import Path
-from dsv4_jax.checkpoint.shards import Entry
+from dsv4_jax import _checks
+from dsv4_jax.checkpoint import files, names, transfer
+from dsv4_jax.checkpoint.dspark import DrafterOrigin
 from dsv4_jax.checkpoint.source import Source
-from dsv4_jax.checkpoint.survey import Survey
+from dsv4_jax.checkpoint.survey import Survey, has_packed_experts
+from dsv4_jax.config import spellings
+from dsv4_jax.config.config import Config
 from dsv4_jax.model import Files, Model, log_approximations, make_spec, plan_offload
-from dsv4_jax.parallel.mesh import spec_of
-from dsv4_jax.quant.formats import Packed, dequantize
-from dsv4_jax.runtime.offload import placement as offloading
+from dsv4_jax.quant.numerics import MODES
+from dsv4_jax.runtime.offload import placement
 
-_THREADS, _PIECE = 8, 1 << 24
-_SMALL_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-)
+
+@dataclasses.dataclass(frozen=True)
+class LoadedFiles(Files):
+    """A checkpoint's small files, and what else of it `save` must write although the model does not use it."""
+
+    stored_config: Config | None = None
+    """The config before `index_topk_freq` overrode it, if it did."""
+    drafter: DrafterOrigin | None = None
 
 
 def load(
     folder_or_hub_id: str | os.PathLike[str],
-    numerics: str = "release",
+    numerics: str | None = None,
     backend: str = "auto",
     mesh: jax.sharding.Mesh | None = None,
     *,
@@ -45,106 +37,75 @@ def load(
     index_format: str | None = None,
     index_topk_freq: int | None = None,
     offload: int | None = None,
+    revision: str | None = None,
 ) -> Model:
-    """Loads a Flash, Pro or -Base checkpoint as it was released. See `Model` for the options.
+    """Loads a release of Flash, Pro or their -Base variants, or a folder that `save` or transformers wrote.
 
-    With `layers`, only the first so many are read, or downloaded, and no MTP layer. `index_topk_freq` overrides
-    the config's index reuse: one in so many indexers runs, so 1 turns it off.
-    Every header is checked against the config before any weight is read.
+    Every header is checked against the config before any weight is read or downloaded. Loading never rounds a weight
+    to FP8 or FP4: what the checkpoint has unpacked stays unpacked, in any numerics, until `pack` is called.
+
+    Args:
+        folder_or_hub_id: a folder, a hub id such as "owner/name", or "demo".
+        numerics: as for `Model`. The default is what `save` recorded in the checkpoint, and otherwise "release".
+        backend: as for `Model`.
+        mesh: as for `Model`. Each process reads only what its devices hold.
+        layers: reads, and downloads, only the first so many layers, and no MTP layer.
+        frozen_experts: as for `Model`.
+        index_format: as for `Model`.
+        index_topk_freq: overrides the config's index reuse: one in so many indexers runs, so 1 turns it off.
+            `save` still writes the checkpoint's own setting.
+        offload: as for `Model`.
+        revision: a branch, tag or commit of a hub id. All files come from one commit.
+
+    Returns:
+        The model, with the checkpoint's tokenizer.
+
+    Example:
+        >>> model = dsv4.load("demo", numerics="exact", layers=2)
     """
-    source = Source(folder_or_hub_id)
-    whole = source.config()._with_index_topk_freq(index_topk_freq)
-    wanted = whole if layers is None else whole.first_layers(layers)
-    spec = make_spec(wanted, numerics, backend, mesh, frozen_experts, index_format)
-    survey = Survey.of(source, whole, spec)
+    source = Source(folder_or_hub_id, revision)
+    stored_config = source.config()
+    config = stored_config._with_index_topk_freq(index_topk_freq)
+    if layers is not None:
+        config = config.first_layers(layers)
+    if numerics is None:
+        numerics = saved_numerics(source)
+        frozen_experts = frozen_experts or was_saved_with_frozen_experts(source)
+    spec = make_spec(config, numerics, backend, mesh, frozen_experts, index_format)
+
+    survey = Survey(source, spec)
     model = survey.model
-    if source.folder is None:
-        offload = plan_offload(model, offload)  # Before the download.
-    entries = survey.entries(source)
-    on_host = offloading.spread_evenly(model.spec, plan_offload(model, offload))
-    files = {name: source.find(name) for name in _SMALL_FILES}
-    model._files = Files(tuple((name, file.read_bytes()) for name, file in files.items() if file))
+    offloaded_layers = _offloaded_layers(model, offload)
+    entries = survey.fetch()
+
+    is_whole = config.num_hidden_layers == stored_config.num_hidden_layers
+    model._files = LoadedFiles(
+        tuple((name, file.read_bytes()) for name in files.COMPANIONS if (file := source.find(name))),
+        stored_config=None if index_topk_freq is None else stored_config,
+        drafter=DrafterOrigin.of(source) if config.dspark and is_whole else None,
+    )
     log_approximations(model.config)
     blocks = [*model.layers, *model.mtp]
-    _fill(model, entries, {id(own) for i in on_host for own in offloading.codes(blocks[i])})
+    transfer.fill(model, entries, [codes for i in offloaded_layers for codes in placement.codes(blocks[i])])
     return model
 
 
-def _fill(model: Model, entries: dict[Path, list[Entry]], on_host: set[int]) -> None:
-    """Each thread reads one variable at a time, and only what this process's devices hold of it.
-
-    `on_host` has the ids of the variables that stay there.
-    """
-    mesh, device = model.spec.mesh, _device.default_device()
-    columns = "Loading", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=sum(entry.size for stack in entries.values() for entry in stack))
-
-        def share(path: Path, index: tuple[slice, ...]) -> np.ndarray:
-            stacked = names.is_stack(path)
-            stack = shards.read(entries[path][index[0] if stacked else slice(None)], index[stacked])
-            _check_values(model, path, stack, stacked and (index[0].start or 0))
-            return stack if stacked else stack[0]
-
-        def sharding_of(path: Path, shape: tuple[int, ...]) -> NamedSharding | None:
-            return mesh and NamedSharding(mesh, spec_of(".".join(map(str, path)), shape, mesh.shape))
-
-        def read(path: Path) -> Array:
-            shape = (len(entries[path]),) * names.is_stack(path) + entries[path][0].shape
-            if sharding := sharding_of(path, shape):
-                own = functools.cache(functools.partial(share, path))  # Devices with the same share read it once.
-                value = jax.make_array_from_callback(shape, sharding, own)
-            else:
-                with jax.default_device(device):  # The caller's holds for its own thread alone.
-                    if id(variables.get(path)) in on_host:
-                        value = offloading.to_host(share(path, (slice(None),) * 2))
-                    else:
-                        value = _in_pieces(functools.partial(share, path), shape, entries[path][0].dtype)
-            progress.advance(task, sum(entry.size for entry in entries[path]))
-            return value.block_until_ready()
-
-        variables = dict(names.variables(model))
-        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-            for (path, variable), value in zip(variables.items(), pool.map(read, variables), strict=True):
-                dtype, linear = variable.get_value().dtype, names.linear_of(model, path)
-                if linear is None:
-                    value = value.astype(dtype)
-                elif not linear.spec.numerics.packed:
-                    value = dequantize(Packed(value, read((*path[:-1], "scale")), linear.format), dtype)
-                variable.set_value(jax.device_put(value, sharding_of(path, value.shape)) if mesh else value)
+def saved_numerics(source: Source) -> str:
+    """The numerics that `save` recorded in a checkpoint, or "release" for any other."""
+    numerics = source.config_keys().get(spellings.ADDITIONS, {}).get("numerics", "release")
+    _checks.one_of(f"{spellings.ADDITIONS}.numerics in the config of {source.name}", numerics, MODES)
+    return numerics
 
 
-def _in_pieces(read: Callable[[tuple[slice, ...]], np.ndarray], shape: tuple[int, ...], stored: str) -> Array:
-    """An array on the device, through small buffers that are used again: fresh host pages are slower than the files."""
-    dtype = shards.DTYPES[stored]
-    step = max(_PIECE // (math.prod(shape[1:]) * dtype.itemsize), 1)
-    if step >= shape[0]:
-        return jax.device_put(read((slice(None),) * 2))
-    bits = np.dtype(f"i{dtype.itemsize}")  # On a CPU, XLA would widen all of an FP8 array for each piece.
-    whole = jnp.zeros(shape, jax.dtypes.canonicalize_dtype(bits))
-    for start in range(0, shape[0], step):
-        start = min(start, shape[0] - step)  # One shape, so one compilation.
-        piece = read((slice(start, start + step), slice(None)))
-        whole = _written(whole, piece.view(bits), start).block_until_ready()
-    return whole if dtype == bits else jax.lax.bitcast_convert_type(whole, dtype)
+def was_saved_with_frozen_experts(source: Source) -> bool:
+    """Whether the experts are packed although the recorded numerics would not have them so."""
+    return not MODES[saved_numerics(source)].packed and has_packed_experts(source)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _written(whole: Array, piece: np.ndarray, start: int) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(whole, piece, start, 0)
-
-
-def _check_values(model: Model, path: Path, stack: np.ndarray, first: int) -> None:
-    """What a header cannot show, and would otherwise give plausible nonsense."""
-    if path[-1] == "tid2eid":
-        wrong, rule = (
-            (stack < 0) | (stack >= model.config.n_routed_experts),
-            "names experts that do not exist",
-        )
-    elif path[-1] == "scale" and stack.dtype == np.float32 and names.linear_of(model, path):
-        wrong, rule = stack.view(np.uint32) & 0x807FFFFF != 0, "has scales that are not powers of two"
-    else:
-        return
-    if wrong.any():
-        raise ValueError(f"the tensor {names.name_of(path).format(first + np.argwhere(wrong)[0, 0])} {rule}")
+def _offloaded_layers(model: Model, offload: int | None) -> list[int]:
+    """The layers whose experts stay in host memory. Raises unless the abstract `model` then fits."""
+    if not all(linear.is_packed for path, linear in names.linears(model) if names.is_stack(path)):
+        if offload and placement.possible(model.spec):
+            raise ValueError("offload needs packed experts, and this checkpoint's are not: save its `pack` first")
+        offload = offload or 0
+    return placement.spread_evenly(model.spec, plan_offload(model, offload))

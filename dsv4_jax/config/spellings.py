@@ -10,6 +10,9 @@ from dsv4_jax import _checks
 
 Json = dict[str, Any]
 
+ADDITIONS = "dsv4_jax"
+ADDITIONS_VERSION = 1
+
 _INFERENCE_NAMES = {
     "dim": "hidden_size",
     "moe_inter_dim": "moe_intermediate_size",
@@ -49,14 +52,15 @@ _QUANTIZATION = {
     "scale_fmt": "ue8m0",
     "weight_block_size": [128, 128],
 }
-_INDEX_REUSE = {"use_index_cache": False, "index_topk_freq": 1, "index_topk_pattern": None}
+INDEX_REUSE = {"use_index_cache": False, "index_topk_freq": 1, "index_topk_pattern": None}
 _LAYER_TYPES = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 def read(raw: Json) -> Json:
     """`raw` under the names of Config's fields. Keys that mean nothing here are passed on as they are."""
     _refuse_other_models(raw)
-    keys = {name: value for name, value in raw.items() if value or name not in _INDEX_REUSE}
+    keys = {name: value for name, value in raw.items() if value or name not in INDEX_REUSE}
+    _take(keys, ADDITIONS, dict)
     for short, name in _INFERENCE_NAMES.items():
         if short in keys:
             _agree(keys, name, keys.pop(short), short)
@@ -79,7 +83,7 @@ def write(fields: Json) -> Json:
     keys["rope_scaling"] = {"type": "yarn", **yarn} if yarn["original_max_position_embeddings"] else None
     keys["quantization_config"] = _QUANTIZATION
     del keys["dspark"]  # That drafter is never loaded, so never saved.
-    return {name: value for name, value in keys.items() if (name, value) not in _INDEX_REUSE.items()}
+    return {name: value for name, value in keys.items() if (name, value) not in INDEX_REUSE.items()}
 
 
 def _agree(keys: Json, name: str, value: Any, source: str) -> None:

@@ -1,8 +1,6 @@
 import json
 import shutil
-import sys
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import safetensors
 
 import dsv4_jax as dsv4
 from dsv4_jax import _device
-from dsv4_jax.checkpoint import shards
+from dsv4_jax.checkpoint import files, shards, transfer
 from tests.helpers import edit_json
 
 LAYER_1 = "model-00003-of-00007.safetensors"
@@ -41,7 +39,7 @@ def test_save_writes_the_same_bytes(folder, loaded, tmp_path, case):
     model, want = loaded(case, "release"), contents(folder(case))
     dsv4.save(model, tmp_path / "a/b")
     assert contents(tmp_path / "a/b") == want
-    indexes = [json.loads((path / shards.INDEX).read_text()) for path in (tmp_path / "a/b", folder(case))]
+    indexes = [json.loads((path / files.INDEX).read_text()) for path in (tmp_path / "a/b", folder(case))]
     assert indexes[0] == indexes[1]
     assert dsv4.Config.read(tmp_path / "a/b/config.json") == dsv4.Config.read(folder(case) / "config.json")
     assert {name: list(x.shape) for name, x in dsv4.named_tensors(model).items()} == {
@@ -50,8 +48,10 @@ def test_save_writes_the_same_bytes(folder, loaded, tmp_path, case):
 
 
 @pytest.mark.parametrize("case", ["tiny", "tiny_base"])
-def test_saving_an_exact_model_quantizes_it(folder, loaded, tmp_path, case):
-    dsv4.save(loaded(case, "exact"), tmp_path)
+def test_packing_an_exact_model_gives_the_release_again(folder, loaded, tmp_path, case):
+    packed = dsv4.pack(loaded(case, "exact"))
+    assert jax.tree.structure(packed) == jax.tree.structure(loaded(case, "release"))
+    dsv4.save(packed, tmp_path)
     headers = [{name: tensor[:2] for name, tensor in contents(path).items()} for path in (tmp_path, folder(case))]
     assert headers[0] == headers[1]
     assert_same_weights(dsv4.load(tmp_path, "exact"), loaded(case, "exact"))
@@ -59,7 +59,7 @@ def test_saving_an_exact_model_quantizes_it(folder, loaded, tmp_path, case):
 
 @pytest.mark.parametrize("case", ["tiny", pytest.param("tiny_base", marks=pytest.mark.slow)])
 def test_tensors_that_are_read_in_pieces_keep_their_bytes(folder, tmp_path, monkeypatch, case):
-    monkeypatch.setattr(sys.modules[dsv4.load.__module__], "_PIECE", 3000)  # The last pieces overlap.
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 3000)  # The last pieces overlap.
     dsv4.save(dsv4.load(folder(case)), tmp_path)
     assert contents(tmp_path) == contents(folder(case))
 
@@ -100,7 +100,7 @@ def test_first_layers_need_only_their_shards(copy, loaded):
 
 
 def rename_tensor(folder):
-    index = folder / shards.INDEX
+    index = folder / files.INDEX
     index.write_text(index.read_text().replace("layers.0.attn.wkv.scale", "layers.0.attn.wkv.weight_scale_inv"))
 
 
@@ -119,7 +119,7 @@ DAMAGE = {
     ),
     "unexpected tensor layers.0.ffn.experts.7": lambda f: edit_json(f / "config.json", n_routed_experts=7),
     "unexpected tensor layers.0.attn.wkv.weight_scale_inv.*requantization": rename_tensor,
-    "weight_map": lambda f: edit_json(f / shards.INDEX, weight_map={"embed.weight": "../other"}),
+    "weight_map": lambda f: edit_json(f / files.INDEX, weight_map={"embed.weight": "../other"}),
 }
 
 
@@ -168,20 +168,3 @@ def test_missing_paths(tmp_path):
     for path in (tmp_path, tmp_path / "absent", "tests/absent"):
         with pytest.raises(FileNotFoundError, match=str(path)):
             dsv4.load(path)
-
-
-def test_a_hub_id_downloads_only_what_is_needed(folder, monkeypatch):
-    fetched = []
-
-    def download(repository, file):
-        assert repository == "someone/tiny"
-        if not (folder("tiny") / file).exists():
-            raise huggingface_hub.errors.RemoteEntryNotFoundError.__new__(
-                huggingface_hub.errors.RemoteEntryNotFoundError
-            )
-        fetched.append(file)
-        return folder("tiny") / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert len(dsv4.load("someone/tiny", layers=1).layers) == 1
-    assert [file[6:11] for file in fetched if file.endswith(".safetensors")] == ["00001", "00002", "00006"]

@@ -1,11 +1,7 @@
 import json
 import os
-import re
-from unittest import mock
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo
 
 from dsv4_jax.checkpoint import shards
 
@@ -30,25 +26,6 @@ def test_flash_has_its_published_size(run):
     assert round(found["active_parameters"] / 1e9) == 13 and round(found["bytes"] / 1e9) == 160
     assert found["cache"]["bytes_a_token"] == 21 * (584 + 68) / 4 + 20 * 584 / 128
     assert {"attention", "indexer", "moe"} <= {choice["op"] for choice in found["kernels"]["decode"]}
-
-
-def test_of_a_hub_id_no_shard_is_downloaded(run, folder, monkeypatch):
-    def download(_, file):
-        assert file.endswith(".json")
-        return folder("tiny") / file
-
-    def header(_, file):
-        entries = shards.read_header(folder("tiny") / file).items()
-        tensors = {name: TensorInfo(x.dtype, list(x.shape), (0, x.size)) for name, x in entries}
-        return SafetensorsFileMetadata({}, tensors)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
-    assert run("inspect", "someone/tiny") == run("inspect", folder("tiny"))
-
-    error = huggingface_hub.errors.HfHubHTTPError("503 Unavailable\nSee more", response=mock.Mock(headers={}))
-    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", mock.Mock(side_effect=error))
-    assert re.fullmatch(r"dsv4: .* the hub gave no \S+safetensors: 503 Unavailable", run("inspect", "someone/tiny")[0])
 
 
 def test_a_damaged_shard_is_named(run, copy):

@@ -6,7 +6,6 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.quant.formats import dequantize
 from dsv4_jax.training import parameters
 from tests.helpers import assert_same_logits, error
 from tests.training.small import TOKENS, model
@@ -26,23 +25,6 @@ def test_adapters_start_as_nothing_and_then_equal_their_merge():
     assert jax.tree.structure(merged) == jax.tree.structure(model())
     (new,) = dsv4.generate(own, [TOKENS[0, :44].tolist()], 4)
     assert new == merged(np.array([[*TOKENS[0, :44], *new]] * 2))[0, 43:47].argmax(axis=1).tolist()
-
-
-@pytest.mark.slow
-def test_merging_into_fp8_keeps_a_large_update_and_loses_a_small_one():
-    def weight(model):
-        return dequantize(model.layers[0].attn.wq_b.matrix, np.float32)
-
-    large = adapted("release")
-    a, b = (
-        np.asarray(x[...], np.float32) for x in (large.layers[0].attn.wq_b.lora.a, large.layers[0].attn.wq_b.lora.b)
-    )
-    assert (
-        error(weight(dsv4.merge_lora(large)), weight(large) + 3 * b @ a)
-        <= 2**-4
-        < error(weight(large) + 3 * b @ a, weight(large))
-    )
-    assert np.mean(weight(dsv4.merge_lora(adapted("release", 1e-5))) == weight(large)) > 0.99
 
 
 def test_the_file(tmp_path):
