@@ -74,31 +74,30 @@ def engine_for(model: Model, requests: int, context: int) -> Engine:
 def burst_of(engine: Engine) -> Callable[[], None]:
     """A call that runs one burst, with nothing else on the device. A profile sees one of its steps."""
 
-    def settle() -> None:
-        while engine._in_flight:
-            engine._take_in()
-
     def burst() -> None:
         engine.step()
-        settle()
+        engine.drain()
 
-    settle()
+    engine.drain()
     return burst
 
 
 def decode(model: Model, requests: int, context: int, profile: Profile | None = None) -> dict[str, Any]:
     """A step of an engine whose requests have different prompts of `context` tokens, and sample at temperature 1."""
     engine = engine_for(model, requests, context)
-    running = [engine.submit(prompt, _NEW_TOKENS, 1.0, stop_tokens=()) for prompt in prompts(model, requests, context)]
+    running = [
+        engine.submit(prompt, _NEW_TOKENS, 1.0, seed=seed, stop_tokens=())
+        for seed, prompt in enumerate(prompts(model, requests, context))
+    ]
     result: dict[str, Any] = {"us": round(decode_step_us(engine, running, 16 * BURST))}
     result |= {"profile": profile(burst_of(engine))} if profile else {}
-    engine._scheduler.burst = 1
+    engine.scheduler.burst = 1
     result["us_without_bursts"] = round(decode_step_us(engine, running, 4 * BURST))
 
-    following = engine._scheduler.next_step()
+    following = engine.scheduler.schedule()
     assert following is not None
-    run = step.run_alone(model.config, engine._sizes, engine._slots, following.plan)
-    hit = _experts_hit(model, run.tokens, run.parts, engine._layers)
+    run = step.run_alone(model.config, engine.runner.sizes, engine.runner.decode_state, following.plan)
+    hit = _experts_hit(model, run.tokens, run.parts, engine.runner.kv_cache)
     return result | {"floor_us": round(1e6 * roofline.decode_seconds(model, hit)), "experts_hit": hit}
 
 
@@ -115,8 +114,10 @@ def long_prompts(model: Model, lengths: tuple[int, ...] = (10_000, 100_000, 1_04
         results[f"{length} tokens"] = {
             "seconds": round(time.perf_counter() - start, 3),
             "floor_seconds": round(roofline.prefill_seconds(model, length), 3),
-            "cache_bytes": _device.bytes_of(step.empty.eval_shape(model.spec, engine._sizes, pages_for(length))[0]),
+            "cache_bytes": _device.bytes_of(
+                step.empty.eval_shape(model.spec, engine.runner.sizes, pages_for(length))[0]
+            ),
             "least_cache_bytes": roofline.cache_bytes(model.config, length),
         }
-    memory = engine._lowered(engine._plans()[-1]).compile().memory_analysis()
+    memory = engine.runner.lower(engine.runner.empty_plans()[-1]).compile().memory_analysis()
     return results | {"step_bytes": memory and memory.temp_size_in_bytes}

@@ -24,7 +24,7 @@ from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import Linear, stored_scales
 from dsv4_jax.model import Model
 from dsv4_jax.parallel.processes import on_host, writing
-from dsv4_jax.text.tokenizer import files_of
+from dsv4_jax.text.vocabulary import files_of
 
 
 class _Shard(NamedTuple):

@@ -1,5 +1,8 @@
-"""The flags that several commands share, and the model that they name."""
+"""The flags that several commands share, and the mesh, the config and the model that they name."""
 
+import dataclasses
+import enum
+import functools
 import os
 import re
 import sys
@@ -12,100 +15,215 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.checkpoint.source import Source
+from dsv4_jax.cli.cluster import join_processes
 from dsv4_jax.parallel.mesh import AXES
+from dsv4_jax.text.vocabulary import TokenizerFiles
 
-_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
-Checkpoint = Annotated[
-    str | None,
-    typer.Option("--model", "-m", help="A folder in DeepSeek's release format, a hub id, or demo.", **_MODEL),
-]
-Preset = Annotated[str | None, typer.Option(help="Random weights instead: tiny, flash or pro.", **_MODEL)]
-Layers = Annotated[int | None, typer.Option(help="Take only the first so many layers.", min=1, **_MODEL)]
-Numerics = Annotated[
-    str, typer.Option(help="release (FP8 and FP4, as DeepSeek), exact (float32), bfloat16 or mxfp8.", **_MODEL)
-]
-Backend = Annotated[str, typer.Option(help="auto, pallas (kernels, or an error) or xla (no kernels).", **_MODEL)]
-Lora = Annotated[Path | None, typer.Option(help="Adapters that `dsv4 train --mode lora` wrote.", **_MODEL)]
-IndexFormat = Annotated[str | None, typer.Option(help="Of the indexer's keys: mxfp4, fp8 or fnuz.", **_MODEL)]
-IndexTopkFreq = Annotated[
-    int | None, typer.Option(help="Approximate: run one in so many indexers, and reuse its picks.", min=1, **_MODEL)
-]
+
+class Choice(enum.StrEnum):
+    """The values of a flag. Each is the string that the library takes, and shows as that in messages."""
+
+    __repr__ = str.__repr__
+
+
+class PresetName(Choice):
+    TINY = "tiny"
+    FLASH = "flash"
+    PRO = "pro"
+
+
+class NumericsName(Choice):
+    RELEASE = "release"
+    EXACT = "exact"
+    MXFP8 = "mxfp8"
+    BFLOAT16 = "bfloat16"
+    QAT = "qat"
+
+
+class BackendName(Choice):
+    AUTO = "auto"
+    PALLAS = "pallas"
+    XLA = "xla"
+
+
+class IndexFormatName(Choice):
+    MXFP4 = "mxfp4"
+    FP8 = "fp8"
+    FNUZ = "fnuz"
+
+
+_model_option = functools.partial(typer.Option, rich_help_panel="Model")
+_device_option = functools.partial(typer.Option, rich_help_panel="Devices")
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Markers = Annotated[
+    bool, typer.Option("--markers", help="The text is formatted: markers such as <think> in it are tokens, not text.")
+]
 
-_DEVICES: dict[str, Any] = {"rich_help_panel": "Devices"}
+Checkpoint = Annotated[
+    str | None, _model_option("--model", "-m", help="A folder in DeepSeek's release format, a hub id, or demo.")
+]
+Revision = Annotated[str | None, _model_option(help="The branch, tag or commit of a hub id.")]
+Preset = Annotated[PresetName | None, _model_option(help="Use random weights of these sizes instead.")]
+Layers = Annotated[int | None, _model_option(help="Take only the first so many layers.", min=1)]
+Numerics = Annotated[
+    NumericsName | None,
+    _model_option(
+        help="release is FP8 and FP4, as DeepSeek computes, and exact is float32. "
+        "The default is what the checkpoint records, or else release.",
+        metavar="MODE",
+    ),
+]
+Backend = Annotated[BackendName, _model_option(help="pallas takes kernels or fails, and xla takes none.")]
+Lora = Annotated[
+    Path | None, _model_option(help="Adapters that `dsv4 train --mode lora` wrote: the file, or the run's folder.")
+]
+IndexFormat = Annotated[IndexFormatName | None, _model_option(help="The format of the indexer's keys.")]
+IndexTopkFreq = Annotated[
+    int | None, _model_option(help="Approximate: run one in so many indexers, and reuse its picks.", min=1)
+]
+
 Mesh = Annotated[
-    str | None, typer.Option(help="As in expert=4,tensor=2. The axes are data, expert, context and tensor.", **_DEVICES)
+    str | None, _device_option(help="As in expert=4,tensor=2. The axes are data, expert, context and tensor.")
 ]
 Offload = Annotated[
     int | None,
-    typer.Option(
-        help="Keep so many layers' experts in host memory. By default, if they do not fit.", min=0, **_DEVICES
-    ),
+    _device_option(help="Keep so many layers' experts in host memory. The default is none if the model fits.", min=0),
 ]
 Coordinator = Annotated[
-    str | None,
-    typer.Option(help="For several processes: HOST:PORT of the first, or auto under Slurm or MPI.", **_DEVICES),
+    str | None, _device_option(help="For several processes: HOST:PORT of the first, or auto under Slurm or MPI.")
 ]
-Processes = Annotated[int | None, typer.Option(help="How many there are.", min=1, **_DEVICES)]
-ProcessId = Annotated[int | None, typer.Option(help="Which this one is, from 0.", min=0, **_DEVICES)]
+Processes = Annotated[int | None, _device_option(help="How many processes there are.", min=1)]
+ProcessId = Annotated[int | None, _device_option(help="Which process this is, from 0.", min=0)]
 
 
 def axes_of(mesh: str | None) -> dict[str, int]:
-    found = [
-        re.fullmatch(r"(\w+)=([1-9]\d*)", part)
-        for part in re.sub(r"\s*=\s*", "=", mesh or "").replace(",", " ").split()
-    ]
-    sizes = {match[1]: int(match[2]) for match in found if match and match[1] in AXES}
-    if len(sizes) < len(found):
-        raise ValueError(f"--mesh takes sizes for any of {', '.join(AXES)}, as in expert=4,tensor=2; got {mesh!r}")
+    """Parses `--mesh`, such as "expert=4,tensor=2". Returns the size of every axis, which is 1 if it is left out."""
+    entries = re.sub(r"\s*=\s*", "=", mesh or "").replace(",", " ").split()
+    sizes = {}
+    for entry in entries:
+        match = re.fullmatch(r"(\w+)=([1-9]\d*)", entry)
+        if match is None or match[1] not in AXES or match[1] in sizes:
+            raise ValueError(f"--mesh takes sizes for any of {', '.join(AXES)}, as in expert=4,tensor=2; got {mesh!r}")
+        sizes[match[1]] = int(match[2])
     return dict.fromkeys(AXES, 1) | sizes
 
 
 def mesh_of(
     mesh: str | None, coordinator: str | None, processes: int | None, process_id: int | None
 ) -> jax.sharding.Mesh | None:
-    """Joins the other processes, and so must come before any other use of JAX. Only the first prints results."""
+    """Makes the mesh that the flags name. It joins the other processes, so it must come before any other use of JAX.
+
+    Args:
+        mesh: `--mesh`.
+        coordinator: `--coordinator`.
+        processes: `--processes`.
+        process_id: `--process-id`.
+
+    Returns:
+        The mesh, or None for one device.
+    """
     sizes = axes_of(mesh)
-    if coordinator is None and (processes, process_id) != (None, None):
-        raise ValueError("--processes and --process-id need --coordinator")
     if coordinator is not None:
         if mesh is None:
             raise ValueError("--coordinator needs a --mesh of all processes' devices")
-        if coordinator != "auto" and (processes is None or process_id is None or process_id >= processes):
-            raise ValueError("--coordinator HOST:PORT needs --processes, and a --process-id below that")
-        jax.distributed.initialize(None if coordinator == "auto" else coordinator, processes, process_id)
-        if jax.process_index():
-            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        join_processes(coordinator, processes, process_id)
+    elif processes is not None or process_id is not None:
+        raise ValueError("--processes and --process-id need --coordinator")
     return None if mesh is None else dsv4.make_mesh(**sizes)
 
 
 def config_of(
-    checkpoint: str | None, config: Path | None, preset: str | None, layers: int | None, default: str
-) -> dsv4.Config:
-    if sum(source is not None for source in (checkpoint, config, preset)) > 1:
-        raise ValueError("give only one of --model, --config and --preset")
-    if checkpoint is not None:
-        sizes = Source(checkpoint).config()
-    else:
-        sizes = dsv4.Config.read(config) if config else dsv4.Config.preset(preset or default)
-    return sizes.first_layers(layers or sizes.num_hidden_layers)
-
-
-def model_of(
     checkpoint: str | None,
+    config: Path | None,
     preset: str | None,
     layers: int | None,
-    lora: Path | None,
-    index_topk_freq: int | None,
-    **options: Any,
-) -> dsv4.Model:
-    if preset is None:
-        source = "demo" if checkpoint is None else checkpoint
-        model = dsv4.load(source, layers=layers, index_topk_freq=index_topk_freq, **options)
-    elif checkpoint is not None:
-        raise ValueError("give --model or --preset, but not both")
+    default: str,
+    revision: str | None = None,
+) -> dsv4.Config:
+    """Reads the config that the flags name, and no weights.
+
+    Args:
+        checkpoint: `--model`.
+        config: `--config`.
+        preset: `--preset`.
+        layers: `--layers`.
+        default: The preset to take if no flag names a model.
+        revision: `--revision`.
+
+    Returns:
+        The config, cut to `layers`.
+    """
+    if sum(flag is not None for flag in (checkpoint, config, preset)) > 1:
+        raise ValueError("give only one of --model, --config and --preset")
+    _check_revision(checkpoint, revision)
+    if checkpoint is not None:
+        whole = Source(checkpoint, revision).config()
+    elif config is not None:
+        whole = dsv4.Config.read(config)
     else:
-        config = config_of(None, None, preset, layers, default=preset)._with_index_topk_freq(index_topk_freq)
-        model = dsv4.Model(config, rngs=nnx.Rngs(0), **options)
-        print(f"The preset {preset} has random weights, so this is noise. --model loads real ones.", file=sys.stderr)
-    return model if lora is None else dsv4.load_lora(model, lora)
+        whole = dsv4.Config.preset(preset or default)
+    return whole if layers is None else whole.first_layers(layers)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    """The flags of `generate` and `score` that name a model. Without `checkpoint` and `preset` it is the demo."""
+
+    checkpoint: str | None
+    revision: str | None
+    preset: PresetName | None
+    layers: int | None
+    numerics: NumericsName | None
+    backend: BackendName
+    lora: Path | None
+    index_format: IndexFormatName | None
+    index_topk_freq: int | None
+    offload: int | None
+
+    def __post_init__(self) -> None:
+        if self.checkpoint is not None and self.preset is not None:
+            raise ValueError("give --model or --preset, but not both")
+        _check_revision(self.checkpoint, self.revision)
+        if self.lora is not None and not os.path.exists(os.path.expanduser(self.lora)):
+            raise FileNotFoundError(f"--lora: there is no file or folder {self.lora}")
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        """The model's config and tokenizer, with which a text can be refused before any weight is loaded."""
+        if self.preset is not None:
+            return TokenizerFiles.of_random_weights(dsv4.Config.preset(self.preset))
+        return TokenizerFiles.of_checkpoint(self._source)
+
+    def load(self, mesh: jax.sharding.Mesh | None = None) -> dsv4.Model:
+        """Loads the model, or draws its random weights, and adds any adapters."""
+        options: dict[str, Any] = {
+            "backend": self.backend,
+            "mesh": mesh,
+            "index_format": self.index_format,
+            "offload": self.offload,
+        }
+        if self.preset is None:
+            model = dsv4.load(
+                self._source.name,
+                self.numerics,
+                revision=self._source.commit,  # That of the tokenizer, even if the branch has moved since.
+                layers=self.layers,
+                index_topk_freq=self.index_topk_freq,
+                **options,
+            )
+        else:
+            config = config_of(None, None, self.preset, self.layers, default=self.preset)
+            config = config._with_index_topk_freq(self.index_topk_freq)
+            model = dsv4.Model(config, rngs=nnx.Rngs(0), numerics=self.numerics or NumericsName.RELEASE, **options)
+            note = f"The preset {self.preset} has random weights, so this is noise. --model loads real ones."
+            print(note, file=sys.stderr)
+        return model if self.lora is None else dsv4.load_lora(model, self.lora)
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        return Source("demo" if self.checkpoint is None else self.checkpoint, self.revision)
+
+
+def _check_revision(checkpoint: str | None, revision: str | None) -> None:
+    if revision is not None and checkpoint is None:
+        raise ValueError("--revision needs --model with a hub id")

@@ -12,6 +12,7 @@ import dsv4_jax as dsv4
 from dsv4_jax import _checks, _device
 from dsv4_jax.cli.options import (
     Backend,
+    BackendName,
     Checkpoint,
     Coordinator,
     Layers,
@@ -26,7 +27,7 @@ from dsv4_jax.model import Files
 from dsv4_jax.planning.estimate import least_offload
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload import placement as offloading
-from dsv4_jax.text import tokenizer as tokenizers
+from dsv4_jax.text import vocabulary as tokenizers
 from dsv4_jax.text.chat import MARKERS
 from dsv4_jax.training.data import documents, packing
 from dsv4_jax.training.data.documents import Document
@@ -55,7 +56,7 @@ def train(
     frozen_experts: Annotated[bool, _option("Model", "Keep the routed experts packed and untrained.")] = False,
     rank: Annotated[int, _option("Model", "Of the adapters.", min=1)] = 16,
     merge: Annotated[bool, _option("Model", "With lora, also export the model with the adapters merged.")] = False,
-    backend: Backend = "auto",
+    backend: Backend = BackendName.AUTO,
     steps: Annotated[int, _option("Recipe", "In all.", min=1)] = _DEFAULT.steps,
     learning_rate: Annotated[float, _option("Recipe", "At its peak.")] = _DEFAULT.learning_rate,
     warmup: Annotated[float, _option("Recipe", "The share of the steps in which the rate rises.")] = _DEFAULT.warmup,

@@ -1,68 +1,137 @@
-"""Generation for many requests that come and go."""
+"""Generation for many requests that come and go.
+
+The `Scheduler` plans steps on the host, the `ModelRunner` launches them on the device, and the `Engine` hands their
+results to the requests. It keeps up to two launches in flight, so that the device does not wait for the host.
+
+A step happens whole or not at all. An exception, or Ctrl-C, can land between any two statements, and also after a
+launch has donated the KV cache. So nothing is repaired piecemeal. The requests' tokens are the only state that counts:
+`_recover` takes back those of the broken step, and builds all else anew from the rest, as after an eviction.
+"""
 
 import collections
-import concurrent.futures
 import dataclasses
 import functools
-import itertools
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+import random
+import secrets
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Concatenate, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike, Int32
 
-from dsv4_jax import _checks, _device
+from dsv4_jax import _checks
 from dsv4_jax.cache.kv_cache import PAGE
-from dsv4_jax.inference import step as device
-from dsv4_jax.inference.pages import pages_for
-from dsv4_jax.inference.plan import MOST_STEPS, Plan, Sizes
-from dsv4_jax.inference.request import Request, Settings, check_length, checked_sampling
-from dsv4_jax.inference.scheduler import Scheduler, Step
+from dsv4_jax.inference.params import RequestParams, parse_stop, parse_stop_tokens
+from dsv4_jax.inference.plan import MOST_STEPS, Sizes
+from dsv4_jax.inference.prompts import Limit, check_length, prompt_tokens
+from dsv4_jax.inference.request import RandomStream, Request
+from dsv4_jax.inference.runner import ModelRunner, choose_num_pages
+from dsv4_jax.inference.scheduler import Counters, RunningRequest, Scheduler, SchedulerOutput
+from dsv4_jax.inference.step import Results
 from dsv4_jax.model import Model
-from dsv4_jax.parallel.mesh import replicate
 from dsv4_jax.parallel.processes import least
-from dsv4_jax.runtime.offload import placement as offload
 from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.text.vocabulary import TokenizerFiles
 
-CHUNK_TOKENS, PREFIXES, BURST = 4096, 32, 8
+CHUNK_TOKENS = 4096
+PREFIXES = 32
+BURST = 8
+_DEFAULT_MAX_LEN = 4096
+_MAX_DRAFT_TOKENS = 4
+_MAX_LAUNCHES_IN_FLIGHT = 2
 
 
 class Stats(NamedTuple):
+    """An engine's state now, and from `prefilled_tokens` on its totals since it was made."""
+
     waiting: int
+    """Requests in the queue."""
     running: int
+    """Requests that have a place in the batch."""
     pages: int
+    """The pages of the KV cache."""
     free_pages: int
     prefix_pages: int
-    """Those that only kept prefixes hold. They are given up when a request needs them."""
+    """Pages that only cached prefixes hold. They are given up when a request needs them."""
     prefilled_tokens: int
+    """Tokens of prompts that were computed."""
     reused_tokens: int
+    """Tokens of prompts that came from the prefix cache."""
     evictions: int
+    """How often a running request went back to the queue."""
     drafted: int
+    """Draft tokens that were verified."""
     accepted: int
+    """Those of them that were accepted."""
 
 
 @dataclasses.dataclass
-class _Call:
-    step: Step
-    results: device.Results
-    taken: int = 0
-    """How many of its steps."""
+class _Launch:
+    """A call of the device whose steps have not all been handed out."""
+
+    scheduled: SchedulerOutput
+    results: Results
+    next_step: int = 0
+
+
+class _Undo(NamedTuple):
+    """What takes back a change of the engine that is under way."""
+
+    counters: Counters
+    """As they were before it."""
+    num_tokens: dict[Request, int]
+    """For each request that it has given tokens to, how many that had before."""
+
+
+def _exclusive[**P, R](method: Callable[Concatenate["Engine", P], R]) -> Callable[Concatenate["Engine", P], R]:
+    """Runs a method of the engine in one thread at a time, and recovers if it leaves a change half made.
+
+    Such methods must not call each other.
+    """
+
+    @functools.wraps(method)
+    def locked(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        # Python's locks are not fair: a thread in `run` would take the lock again before a waiting thread has woken.
+        # It cannot pass the turnstile, which the waiting thread holds.
+        with engine._turnstile, engine._lock:
+            pass
+        with engine._lock:
+            if engine._undo is not None:  # The last recovery was itself interrupted.
+                engine._recover(engine._undo)
+            try:
+                return method(engine, *args, **kwargs)
+            finally:
+                if engine._undo is not None:
+                    engine._recover(engine._undo)
+
+    return locked
 
 
 class Engine:
-    """Runs requests together on one paged cache. It works only inside its calls, and is for one thread.
+    """Runs requests together on one paged KV cache, with continuous batching.
+
+    It has no thread of its own, and works only inside `step`, `run` and `stream`. Any thread may call any method. If a
+    call raises or is interrupted, the engine stays usable and its requests go on.
 
     Args:
-        max_requests: how many run at a time. More wait.
-        max_len: the most tokens of a request, prompt included. The default is 4096, or the model's limit if less.
-        cache_tokens: room for so many tokens in all. The default is `max_requests * max_len`, or what half of the
+        model: The model.
+        max_requests: How many requests run at a time. More wait.
+        max_len: The most tokens of a request, prompt included. The default is 4096, or the model's limit if less.
+        cache_tokens: Room for so many tokens in all. The default is `max_requests * max_len`, or what half of the
             free memory holds if that is less.
-        draft_tokens: up to 4 tokens that the MTP layer guesses ahead. They change the speed and not the output.
-        chunk_tokens: about the most tokens of prompts in a step.
-        prefixes: how many prefixes of prompts are kept for later requests to start from.
-        burst: the most steps that the device runs on one call, while no prompt waits. That hides the host's time for
+        draft_tokens: Up to 4 tokens that the MTP layer guesses ahead. They change the speed and not the output.
+        chunk_tokens: About the most tokens of prompts in a step.
+        prefixes: How many prefixes of prompts are cached for later requests to start from.
+        burst: The most steps that the device runs on one call, while no prompt waits. That hides the host's time for
             a call, and a new request may wait for twice as many steps. `step` still hands them out one by one.
+
+    Example:
+        >>> engine = Engine(dsv4.load("demo"), max_requests=2, max_len=128)
+        >>> request = engine.submit("def main(", max_new_tokens=8)
+        >>> engine.run()
+        >>> print(request.text)
     """
 
     def __init__(
@@ -77,243 +146,352 @@ class Engine:
         prefixes: int = PREFIXES,
         burst: int = BURST,
     ) -> None:
-        self._structure, self._weights = _flattened(model)
-        self._model = jax.tree.map(lambda _: None, model)  # Without its weights, which may be swapped.
-        self._offloaded = offload.host_bytes(model.layers) > 0
-        self._tokenizer = functools.cache(functools.partial(Tokenizer, self._model))
-        longest = model.config.max_position_embeddings
-        self._sizes = Sizes(
-            _checks.integer("max_requests", max_requests, 1, 4096),
-            _checks.integer("max_len", min(longest, 4096) if max_len is None else max_len, 2, longest),
-            checked_drafts(model, draft_tokens),
-            _checks.integer("chunk_tokens", chunk_tokens, 1, 65536),
-            _checks.integer("prefixes", prefixes, 0, 4096),
+        check_model(model)
+        self._config = model.config
+        max_position = model.config.max_position_embeddings
+        if max_len is None:
+            max_len = min(max_position, _DEFAULT_MAX_LEN)
+        sizes = Sizes(
+            requests=_checks.integer("max_requests", max_requests, 1, 4096),
+            max_len=_checks.integer("max_len", max_len, 2, max_position),
+            drafts=checked_draft_tokens(model, draft_tokens),
+            chunk=_checks.integer("chunk_tokens", chunk_tokens, 1, 65536),
+            prefixes=_checks.integer("prefixes", prefixes, 0, 4096),
         )
         burst = _checks.integer("burst", burst, 1, MOST_STEPS)
-        pages = _pages(model, self._sizes, cache_tokens)
-        self._layers, self._slots = offload.commit_to_devices(device.empty(model.spec, self._sizes, pages), model)
-        self._scheduler, self._streams = Scheduler(self._sizes, pages, burst), itertools.count()
-        self._in_flight: collections.deque[_Call] = collections.deque()
+        num_pages = choose_num_pages(model, sizes, cache_tokens)
+        self._max_len = Limit("max_len", sizes.max_len)
+        self._cache_tokens = Limit("cache_tokens", num_pages * PAGE)
+
+        tokenizer_files = TokenizerFiles.of_model(model)
+        self._eos_ids = frozenset(tokenizer_files.eos_ids())
+        # A model may have no tokenizer, so it is read when text first needs it.
+        self._tokenizer = functools.cache(functools.partial(Tokenizer, tokenizer_files))
+        self._seeds = random.Random(_shared_entropy(model.spec.mesh))
+
+        self.runner = ModelRunner(model, sizes, num_pages)
+        self.scheduler = Scheduler(sizes, num_pages, burst, Counters())
+        self._in_flight: collections.deque[_Launch] = collections.deque()
+
+        self._lock = threading.RLock()
+        self._turnstile = threading.RLock()
+        self._undo: _Undo | None = None  # Set from the first statement of a change to its last.
 
     def submit(
         self,
-        prompt: str | Sequence[int] | Any,
+        prompt: str | Sequence[int] | ArrayLike,
         max_new_tokens: int = 32,
         temperature: float = 0.0,
         *,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        stop_tokens: Collection[int] | None = None,
+        stop: str | Sequence[str] | None = (),
+        stop_tokens: int | Collection[int] | None = None,
         rope_offset: int = 0,
         rope_offset_start: int = 0,
     ) -> Request:
-        """Queues a prompt, as text or as tokens. One that could never fit is refused.
+        """Queues a prompt. One that could never fit is refused at once.
 
-        Without a `seed`, each request of the engine has random numbers of its own. `stop_tokens` is the config's EOS
-        unless given. From position `rope_offset_start` on, rotary positions have `rope_offset` added, down to 0.
+        Args:
+            prompt: Text, or token ids.
+            max_new_tokens: The most tokens to generate.
+            temperature: Divides the logits. 0 is greedy.
+            top_p: Samples among the likeliest tokens that together have this much of the probability.
+            seed: Fixes the request's random numbers. Without one they are fresh.
+            stop: Strings that end the request. They match all that the model writes, special tokens included.
+            stop_tokens: Token ids that end the request, in place of the checkpoint's EOS tokens.
+            rope_offset: Is added to the rotary positions, which stay at least 0.
+            rope_offset_start: The first position that `rope_offset` applies to.
+
+        Returns:
+            The request, which fills up as the engine runs.
         """
-        config, most = self._model.config, self._model.config.max_position_embeddings
-        tokens = self._tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
-        tokens = _checks.integers("the prompt", tokens, ("length",))
-        self._model._check_vocabulary(tokens, True)
-        stop = (stop,) if isinstance(stop, str) else tuple(stop)
-        if not all(isinstance(text, str) and text for text in stop):
-            raise ValueError(f"stop must be strings that are not empty, got {stop!r:.80}")
-        if stop:
-            self._tokenizer()  # Raises if there is none.
-        ends = config._stop_tokens if stop_tokens is None else stop_tokens
-        settings = Settings(
-            _checks.integer("max_new_tokens", max_new_tokens, 0),
-            *checked_sampling(temperature, top_p, 0 if seed is None else seed),
-            stop=stop,
-            stop_tokens=frozenset(_checks.integer("each of stop_tokens", t, 0, config.vocab_size - 1) for t in ends),
-            rope_offset=_checks.integer("rope_offset", rope_offset, -most, most),
-            rope_offset_start=_checks.integer("rope_offset_start", rope_offset_start, 0, most),
+        params = RequestParams(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop=parse_stop(stop),
+            stop_tokens=parse_stop_tokens(stop_tokens),
+            rope_offset=rope_offset,
+            rope_offset_start=rope_offset_start,
         )
-        limits = {"max_len": self._sizes.max_len, "cache_tokens": self._scheduler.pages.count * PAGE}
-        limits["max_position_embeddings - rope_offset"] = most - settings.rope_offset
-        check_length("the prompt", len(tokens), settings.max_new_tokens, **limits)
-        if seed is None:
-            settings = dataclasses.replace(settings, stream=next(self._streams) % 2**32)
-        return self._queue(tokens, settings)
+        tokens = prompt_tokens("the prompt", prompt, self._tokenizer, self._config.vocab_size, self._max_len)
+        return self.add_request(tokens, params)
 
-    def step(self) -> list[Request]:
-        """Starts a step, and takes in the one before it. Returns the requests that this gave tokens to, or ended."""
-        calls, running = self._in_flight, self._scheduler.running
-        while calls and not any(running.get(job.request) is job for job in calls[0].step.jobs):
-            calls.popleft()
-        earlier = bool(calls)
-        if len(calls) < 2 and (step := self._scheduler.next_step()):
-            calls.append(_Call(step, self._launch(step)))
-        return self._take_in() if earlier else []
+    def add_request(self, tokens: Int32[np.ndarray, " length"], params: RequestParams, stream: int = 0) -> Request:
+        """The private form of `submit`, for `generate` and the command.
 
-    def run(self) -> None:
-        """Until every request has ended."""
-        while self.busy:
-            self.step()
+        Args:
+            tokens: From `prompt_tokens`.
+            params: How to continue them.
+            stream: Tells apart the random numbers of requests that are given the same seed.
 
-    def stream(self, request: Request) -> Iterator[str]:
-        """The text of `request`, piece by piece, until it ends. The other requests run meanwhile."""
-        self._check_own(request)
-        sent = 0
-        while True:
-            ended, text = request.finish_reason, request.text
-            if len(text) > sent:
-                yield text[sent:]
-                sent = len(text)
-            if ended:
-                return
-            self.step()
-
-    def cancel(self, request: Request) -> None:
-        """It keeps the tokens that it has. Does nothing to one that has ended."""
-        self._check_own(request)
-        if not request.finish_reason:
-            request.finish_reason = "cancelled"
-            self._scheduler.remove(request)
-
-    def set_weights(self, model: Model) -> None:
-        """Takes the weights of a model that differs in nothing else, and compiles nothing.
-
-        Kept prefixes are dropped. Unfinished requests keep their tokens, and go on as if those were their prompt.
+        Returns:
+            The request.
         """
-        structure, weights = _flattened(model)
-        if structure != self._structure or list(map(jax.typeof, weights)) != list(map(jax.typeof, self._weights)):
-            raise ValueError("the new model must have the engine's config, numerics, backend, adapters and offload")
-        self._weights = weights
-        while self._scheduler.running:
-            self._scheduler.evict_youngest()
-        self.clear_prefixes()
+        params = params.checked_for(self._config)
+        if params.stop_tokens is None:
+            params = dataclasses.replace(params, stop_tokens=self._eos_ids)
+        if params.stop:
+            self._tokenizer()  # Raises now, and not in a step, if the model has none.
+        positions = self._config.max_position_embeddings - params.rope_offset
+        rope_limit = Limit("max_position_embeddings - rope_offset", positions)
+        check_length("the prompt", len(tokens), params.max_new_tokens, self._max_len, self._cache_tokens, rope_limit)
 
-    def clear_prefixes(self) -> None:
-        self._scheduler.pages.clear_prefixes()
-
-    def warm_up(self) -> None:
-        """Compiles every shape of step, in parallel. Without this each is compiled when it is first needed."""
-        plans = self._plans()[::-1]
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(self._lowered(plan).compile) for plan in plans if not self._by_layers(plan)]
-            for plan in filter(self._by_layers, plans):
-                self._layers, self._slots, _ = device.layer_by_layer(*self._arguments(plan))
-            for job in jobs:
-                job.result()
-        self._copy([(-1, -1)] if self._sizes.prefixes else [])
-
-    @property
-    def busy(self) -> bool:
-        """Whether any request has yet to end."""
-        return bool(self._scheduler.waiting or self._scheduler.running)
-
-    @property
-    def stats(self) -> Stats:
-        """The counts are since the engine was made. The acceptance rate is `accepted / drafted`."""
-        s, pages = self._scheduler, self._scheduler.pages
-        kept = pages.count - len(pages.free) - pages.in_use()
-        state = len(s.waiting), len(s.running), pages.count, len(pages.free), kept
-        return Stats(*state, *(s.counts[name] for name in Stats._fields[len(state) :]))
-
-    def _queue(self, prompt: Any, settings: Settings) -> Request:
-        request = Request(np.array(prompt, np.int32), settings, self._tokenizer)
+        if params.seed is None:
+            random_stream = RandomStream(self._seeds.getrandbits(32), self._seeds.getrandbits(32))
+        else:
+            random_stream = RandomStream(params.seed, stream)
+        request = Request(tokens, params, random_stream, self._tokenizer)
         if not request.finish_reason:
-            self._scheduler.add(request)
+            self._enqueue(request)
         return request
 
-    def _check_own(self, request: Request) -> None:
-        if not isinstance(request, Request) or not (request.finish_reason or request in self._scheduler):
+    @_exclusive
+    def step(self) -> list[Request]:
+        """Launches a step, and hands out the results of the one before it.
+
+        Returns:
+            The requests that got tokens or ended.
+        """
+        return self._step()
+
+    def run(self) -> None:
+        """Steps until every request has ended."""
+        while self._step_if_busy():
+            pass
+
+    def stream(self, request: Request) -> Iterator[str]:
+        """Steps until one request has ended. The other requests run meanwhile.
+
+        Args:
+            request: A request of this engine.
+
+        Yields:
+            Its text, piece by piece.
+        """
+        num_sent = 0
+        has_ended = False
+        while not has_ended:
+            piece, has_ended = self._read_or_step(request, num_sent)
+            if piece:
+                num_sent += len(piece)
+                yield piece
+
+    @_exclusive
+    def cancel(self, request: Request) -> None:
+        """Ends a request, which keeps the tokens that it has.
+
+        Args:
+            request: A request of this engine. One that has ended stays as it is.
+        """
+        self._check_request(request)
+        if request.finish_reason:
+            return
+        self._begin()
+        request.finish_reason = "cancelled"
+        self.scheduler.remove(request)
+        self._commit()
+
+    @_exclusive
+    def set_weights(self, model: Model) -> None:
+        """Swaps the weights, and compiles nothing.
+
+        Cached prefixes are dropped. Unfinished requests keep their tokens, and go on as if those were their prompt.
+
+        Args:
+            model: Differs from the engine's model only in the values of its weights.
+        """
+        check_model(model)
+        weights = self.runner.compatible_weights(model)
+        self._begin()
+        self.runner.weights = weights
+        while self.scheduler.running:
+            self.scheduler.evict_youngest()
+        self.scheduler.pages.clear_prefixes()
+        self._commit()
+
+    @_exclusive
+    def clear_prefixes(self) -> None:
+        """Empties the prefix cache."""
+        self._begin()
+        self.scheduler.pages.clear_prefixes()
+        self._commit()
+
+    @_exclusive
+    def warm_up(self) -> None:
+        """Compiles every shape of step, in parallel. Without this, each is compiled when it is first needed."""
+        self._begin()
+        self.runner.warm_up()
+        self._commit()
+
+    @property
+    @_exclusive
+    def busy(self) -> bool:
+        """Whether any request has yet to end."""
+        return bool(self.scheduler.requests)
+
+    @property
+    @_exclusive
+    def stats(self) -> Stats:
+        """Counts of requests, pages and tokens. The drafts' acceptance rate is `accepted / drafted`."""
+        pages = self.scheduler.pages
+        return Stats(
+            waiting=len(self.scheduler.waiting),
+            running=len(self.scheduler.running),
+            pages=pages.num_pages,
+            free_pages=len(pages.free_pages),
+            prefix_pages=pages.num_available() - len(pages.free_pages),
+            **dataclasses.asdict(self.scheduler.counters),
+        )
+
+    @_exclusive
+    def drain(self) -> None:
+        """Private, for benchmarks: hands out every step that is in flight and launches none, so the device is idle."""
+        while self._in_flight:
+            self._hand_out_step()
+
+    @_exclusive
+    def _enqueue(self, request: Request) -> None:
+        self._begin()
+        self.scheduler.add(request)
+        self._commit()
+
+    @_exclusive
+    def _step_if_busy(self) -> bool:
+        if not self.scheduler.requests:
+            return False
+        self._step()
+        return True
+
+    @_exclusive
+    def _read_or_step(self, request: Request, num_sent: int) -> tuple[str, bool]:
+        """Returns the text past `num_sent`, and whether the request has ended. Steps if there is neither."""
+        self._check_request(request)
+        piece = request.text[num_sent:]
+        has_ended = request.finish_reason is not None
+        if not piece and not has_ended:
+            self._step()
+        return piece, has_ended
+
+    def _check_request(self, request: Request) -> None:
+        if not isinstance(request, Request) or not (request.finish_reason or request in self.scheduler.requests):
             raise ValueError(f"expected a request of this engine, got {request!r:.80}")
 
-    def _plans(self) -> list[Plan]:
-        """An empty one of each shape."""
-        plans = [Plan.empty(self._sizes, rows, 0) for rows in self._sizes.decode_rows]
-        return plans + [Plan.empty(self._sizes, 0, tokens) for tokens in self._sizes.prefill_tokens]
-
-    def _arguments(self, plan: Plan) -> tuple[Any, ...]:
-        sent = replicate(jax.tree.map(np.asarray, plan), self._model.spec.mesh)
-        return self._structure, self._sizes, self._weights, self._layers, self._slots, sent
-
-    def _by_layers(self, plan: Plan) -> bool:
-        return self._offloaded and plan.tokens is not None
-
-    def _lowered(self, plan: Plan) -> jax.stages.Lowered:
-        return device.program_for(plan).lower(*self._arguments(plan))
-
-    def _launch(self, step: Step) -> device.Results:
-        self._copy(step.restores)
-        program = device.layer_by_layer if self._by_layers(step.plan) else device.program_for(step.plan)
-        self._layers, self._slots, results = program(*self._arguments(step.plan))
-        self._copy(step.saves)
-        return jax.copy_to_host_async(results)
-
-    def _copy(self, pairs: list[tuple[int, int]]) -> None:
-        if pairs:
-            padded = np.array(pairs + [(-1, -1)] * (self._sizes.prompts - len(pairs)), np.int32).T
-            self._layers, self._slots = device.copy_rings(self._sizes, (self._layers, self._slots), padded)
-
-    def _take_in(self) -> list[Request]:
-        """The oldest step that has been started."""
-        call, scheduler = self._in_flight[0], self._scheduler
-        step, (tokens, logprobs, kept) = call.step, (np.asarray(x)[call.taken].tolist() for x in call.results)
-        call.taken += 1
-        if call.taken == step.plan.steps:
+    def _step(self) -> list[Request]:
+        while self._in_flight and not self._is_awaited(self._in_flight[0].scheduled):
             self._in_flight.popleft()
-        rows, width, changed = len(step.plan.decode.rows), self._sizes.width, []
-        for row, job in (*enumerate(step.decoding), *enumerate(step.prefilling, rows)):
-            request = job.request
-            if not kept[row] or scheduler.running.get(request) is not job:
-                continue
-            job.in_flight -= 1
-            if row < rows and width > 1:
-                scheduler.counts["drafted"] += min(width, request._settings.max_new_tokens - len(request.tokens)) - 1
-                scheduler.counts["accepted"] += kept[row] - 1
-            first = row + min(row, rows) * (width - 1)
-            for place in range(first, first + kept[row]):
-                request._add(tokens[place], logprobs[place])
-                if request.finish_reason:
-                    scheduler.remove(request)
-                    break
-            changed.append(request)
-        return changed
+        has_earlier_launch = bool(self._in_flight)
+        if len(self._in_flight) < _MAX_LAUNCHES_IN_FLIGHT:
+            self._launch_next()
+        return self._hand_out_step() if has_earlier_launch else []
+
+    def _is_awaited(self, scheduled: SchedulerOutput) -> bool:
+        """Whether any request still wants the results of a launch."""
+        is_current = self.scheduler.is_current
+        return any(map(is_current, scheduled.decoding)) or any(map(is_current, scheduled.prefilling))
+
+    def _launch_next(self) -> None:
+        self._begin()
+        scheduled = self.scheduler.schedule()
+        if scheduled is not None:
+            self._in_flight.append(_Launch(scheduled, self.runner.launch(scheduled)))
+        self._commit()
+
+    def _hand_out_step(self) -> list[Request]:
+        """Waits for the oldest step in flight, and gives its tokens to the requests. Returns those requests."""
+        launch = self._in_flight[0]
+        scheduled = launch.scheduled
+        # Most interrupts land in this wait. It changes nothing, so they cost nothing.
+        try:
+            tokens, logprobs, num_kept = (np.asarray(array)[launch.next_step].tolist() for array in launch.results)
+        except Exception:
+            self._begin()  # The step failed on the device, so the KV cache that it returned is void too.
+            raise
+
+        # The results have a row for each of the plan's rows. A decode row has `width` places, and a prefill row one.
+        width = self.scheduler.sizes.width
+        num_decode_rows = len(scheduled.plan.decode.rows)
+        undo = self._begin()
+        for row, running in enumerate(scheduled.decoding):
+            if num_kept[row] and self.scheduler.is_current(running):
+                undo.num_tokens[running.request] = len(running.request.tokens)
+                if width > 1:
+                    self._count_drafts(running.request, num_accepted=num_kept[row] - 1)
+                self._append_tokens(running, tokens, logprobs, first=row * width, count=num_kept[row])
+        for row, running in enumerate(scheduled.prefilling):
+            if num_kept[num_decode_rows + row] and self.scheduler.is_current(running):
+                undo.num_tokens[running.request] = len(running.request.tokens)
+                self._append_tokens(running, tokens, logprobs, first=num_decode_rows * width + row, count=1)
+        launch.next_step += 1
+        if launch.next_step == scheduled.plan.steps:
+            self._in_flight.popleft()
+        self._commit()
+        return list(undo.num_tokens)
+
+    def _append_tokens(
+        self, running: RunningRequest, tokens: list[int], logprobs: list[float], first: int, count: int
+    ) -> None:
+        """Gives a request `count` of a step's tokens, from place `first` on, or fewer if one of them ends it."""
+        request = running.request
+        running.steps_in_flight -= 1
+        for place in range(first, first + count):
+            request.append_token(tokens[place], logprobs[place])
+            if request.finish_reason:
+                self.scheduler.remove(request)
+                return
+
+    def _count_drafts(self, request: Request, num_accepted: int) -> None:
+        tokens_left = request.params.max_new_tokens - len(request.tokens)
+        self.scheduler.counters.drafted += min(self.scheduler.sizes.drafts, tokens_left - 1)
+        self.scheduler.counters.accepted += num_accepted
+
+    def _begin(self) -> _Undo:
+        """Starts a change. If no `_commit` follows, `_exclusive` recovers from it."""
+        self._undo = _Undo(Counters(**vars(self.scheduler.counters)), {})
+        return self._undo
+
+    def _commit(self) -> None:
+        self._undo = None
+
+    def _recover(self, undo: _Undo) -> None:
+        """Takes back the tokens of a half-made step, and queues every unfinished request anew on an empty KV cache.
+
+        It may be interrupted and run again.
+        """
+        for request, num_tokens in undo.num_tokens.items():
+            request.rewind(num_tokens)
+        broken = self.scheduler
+        scheduler = Scheduler(broken.sizes, broken.pages.num_pages, broken.burst, undo.counters)
+        # A request that ended in the step that was taken back has already left the broken scheduler.
+        for request in dict.fromkeys([*undo.num_tokens, *broken.requests]):
+            if not request.finish_reason:
+                scheduler.add(request)
+        self.scheduler = scheduler
+        self._in_flight.clear()
+        self.runner.reset()
+        self._commit()
 
 
-def checked_drafts(model: Model, draft_tokens: int) -> int:
-    if draft_tokens := _checks.integer("draft_tokens", draft_tokens, 0, 4):
+def check_model(model: object) -> None:
+    """Refuses what is not a `Model`, such as the name of a checkpoint."""
+    if not isinstance(model, Model):
+        raise ValueError(f"expected a Model, got {type(model).__name__}: dsv4.load makes one from a checkpoint")
+
+
+def checked_draft_tokens(model: Model, draft_tokens: int) -> int:
+    """Returns `draft_tokens` as an int, or raises if the model cannot draft so many."""
+    draft_tokens = _checks.integer("draft_tokens", draft_tokens, 0, _MAX_DRAFT_TOKENS)
+    if draft_tokens:
         model._require_mtp()
-        if model.mtp[0].attn.ratio:
+        if model.config.compress_ratios[model.config.num_hidden_layers]:
             raise ValueError("drafting needs an MTP layer without a compressor, as in the released models")
     return draft_tokens
 
 
-def _flattened(model: Model) -> tuple[Any, list[jax.Array]]:
-    """Flattening a model takes longer than a step, so it is done once. Its tokenizer is no reason to compile."""
-    if not isinstance(model, Model):
-        raise ValueError(f"expected a Model, got {type(model).__name__}")
-    model = offload.commit_to_devices(jax.tree.map(jnp.asarray, model), model)
-    model._files = None
-    weights, structure = jax.tree.flatten(model)
-    return _first_seen(structure), weights
-
-
-@functools.lru_cache(64)
-def _first_seen(structure: Any) -> Any:
-    """`jit` compares its static arguments at each call, which is quick only for the very object that it has."""
-    return structure
-
-
-def _pages(model: Model, sizes: Sizes, cache_tokens: int | None) -> int:
-    def size(pages: int) -> int:
-        return _device.bytes_of(device.empty.eval_shape(model.spec, sizes, pages))
-
-    one = pages_for(sizes.max_len)
-    if sizes.requests * one * PAGE >= 2**31:
-        raise ValueError(f"max_requests × max_len must be below 2^31, got {sizes.requests} × {sizes.max_len}")
-    rings, each = 2 * size(1) - size(2), size(2) - size(1)
-    if cache_tokens is None:  # In powers of two, so that the shapes do not follow the free memory.
-        fitting = min(max(_device.free_memory() // 2 - rings, 1) // max(each, 1), 2**30)
-        fitting = least(fitting, model.spec.mesh)
-        pages = min(sizes.requests * one, max(one, 1 << fitting.bit_length() >> 1))
-    else:
-        pages = pages_for(_checks.integer("cache_tokens", cache_tokens, 1, 2**31 - PAGE))
-    what = f"a cache for {sizes.requests} requests and {pages * PAGE} tokens"
-    _device.fits_device(what, rings + pages * each, "lower max_requests, max_len or cache_tokens")
-    return pages
+def _shared_entropy(mesh: jax.sharding.Mesh | None) -> int:
+    """A fresh random number that is the same in all processes of the mesh, which must all sample the same tokens."""
+    # The processes exchange signed 32-bit integers.
+    high, low = (least(secrets.randbits(31), mesh) for _ in range(2))
+    return high << 31 | low

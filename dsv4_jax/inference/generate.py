@@ -1,57 +1,93 @@
-"""Continues a list of prompts."""
+"""Continues a list of prompts, on an engine that is made for them."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Iterable, Sequence
 
-import numpy as np
+from jaxtyping import ArrayLike
 
-from dsv4_jax import _checks
 from dsv4_jax.inference import shapes
-from dsv4_jax.inference.engine import Engine, checked_drafts
-from dsv4_jax.inference.request import Settings, check_length, checked_sampling
+from dsv4_jax.inference.engine import PREFIXES, Engine, check_model, checked_draft_tokens
+from dsv4_jax.inference.params import RequestParams
+from dsv4_jax.inference.prompts import Limit, check_length, prompt_tokens
 from dsv4_jax.model import Model
+from dsv4_jax.text.tokenizer import Tokenizer
 
-_MOST_REQUESTS = 256
+_MAX_REQUESTS = 256
 
 
 def generate(
     model: Model,
-    prompts: Sequence[Sequence[int]] | Any,
+    prompts: Iterable[str | Sequence[int] | ArrayLike],
     max_new_tokens: int = 32,
     temperature: float = 0.0,
     draft_tokens: int = 0,
     *,
     top_p: float = 1.0,
-    seed: int = 0,
+    seed: int | None = 0,
 ) -> list[list[int]]:
-    """The new tokens of each prompt. A row stops at the config's EOS token, and includes it.
+    """Continues any number of prompts, of any lengths.
 
-    A temperature of 0 is greedy. A row's random numbers depend on `seed` and its place in `prompts` alone.
-    `draft_tokens` is as in `Engine`.
+    Args:
+        model: The model.
+        prompts: Each is token ids, or text.
+        max_new_tokens: The most tokens to generate for each.
+        temperature: Divides the logits. 0 is greedy.
+        draft_tokens: Up to 4 tokens that the MTP layer guesses ahead. They change the speed and not the output.
+        top_p: Samples among the likeliest tokens that together have this much of the probability.
+        seed: A prompt's random numbers depend only on this and on its place in `prompts`. None draws fresh ones.
+
+    Returns:
+        The new tokens of each prompt. They stop at an EOS token of the checkpoint, and include it.
+
+    Example:
+        >>> model = dsv4.load("demo")
+        >>> (tokens,) = generate(model, ["def main("], max_new_tokens=8)
+        >>> print(dsv4.Tokenizer(model).decode(tokens))
     """
-    config, draft_tokens = model.config, checked_drafts(model, draft_tokens)
-    max_new_tokens = _checks.integer("max_new_tokens", max_new_tokens, 0)
-    sampling = checked_sampling(temperature, top_p, seed)
-    rows = [np.asarray(_checks.integers(f"prompt {i}", row, ("length",))) for i, row in enumerate(prompts)]
-    for i, row in enumerate(rows):
-        model._check_vocabulary(row, True)
-        check_length(f"prompt {i}", len(row), max_new_tokens, max_position_embeddings=config.max_position_embeddings)
-    if not max_new_tokens or not rows:
-        return [[] for _ in rows]
+    check_model(model)
+    draft_tokens = checked_draft_tokens(model, draft_tokens)
+    params = RequestParams(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    params = params.checked_for(model.config)
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise ValueError(f"prompts must be a list of prompts, got {type(prompts).__name__}: for one, pass [prompt]")
 
-    engine = engine_for(model, len(rows), max(map(len, rows)) + max_new_tokens, draft_tokens)
-    settings = Settings(max_new_tokens, *sampling, stop_tokens=frozenset(config._stop_tokens))
-    requests = [engine._queue(row, dataclasses.replace(settings, stream=i)) for i, row in enumerate(rows)]
+    tokenizer = functools.cache(functools.partial(Tokenizer, model))
+    limit = Limit.of_positions(model.config)
+    tokenized = []
+    for index, prompt in enumerate(prompts):
+        tokens = prompt_tokens(f"prompt {index}", prompt, tokenizer, model.config.vocab_size, limit)
+        check_length(f"prompt {index}", len(tokens), params.max_new_tokens, limit)
+        tokenized.append(tokens)
+    if not params.max_new_tokens or not tokenized:
+        return [[] for _ in tokenized]
+
+    longest = max(len(tokens) for tokens in tokenized) + params.max_new_tokens
+    engine = engine_for(model, len(tokenized), longest, draft_tokens)
+    requests = [engine.add_request(tokens, params, stream=index) for index, tokens in enumerate(tokenized)]
     engine.run()
-    for i, request in enumerate(requests):
+    for index, request in enumerate(requests):
         if request.finish_reason == "nan":
-            raise ValueError(f"the logits of prompt {i} are NaN: check the weights")
+            raise ValueError(f"the logits of prompt {index} are NaN: check the weights")
     return [request.tokens for request in requests]
 
 
-def engine_for(model: Model, requests: int, length: int, draft_tokens: int) -> Engine:
-    """With its sizes rounded up, so that few shapes compile."""
-    count, max_len = min(shapes.power_of_two(requests), _MOST_REQUESTS), shapes.max_len(model, length)
-    prefixes = min(count, 32) if count > 1 else 0
-    return Engine(model, max_requests=count, max_len=max_len, draft_tokens=draft_tokens, prefixes=prefixes)
+def engine_for(model: Model, num_requests: int, length: int, draft_tokens: int) -> Engine:
+    """Makes an engine for a known workload. Its sizes are rounded up, so that few shapes compile.
+
+    Args:
+        model: The model.
+        num_requests: How many requests there are.
+        length: The most tokens of one, prompt included.
+        draft_tokens: As for `Engine`.
+
+    Returns:
+        The engine.
+    """
+    max_requests = min(shapes.next_power_of_two(num_requests), _MAX_REQUESTS)
+    return Engine(
+        model,
+        max_requests=max_requests,
+        max_len=shapes.padded_max_len(model, length),
+        draft_tokens=draft_tokens,
+        prefixes=min(max_requests, PREFIXES) if max_requests > 1 else 0,
+    )

@@ -1,7 +1,9 @@
-"""Who holds which page of the cache: requests, and the prefixes that later requests can start from.
+"""Who holds which page of the KV cache: running requests, and the prefix cache.
 
-A prefix is whole pages, and a copy of the rings at their end. A copy is too large to keep for every page, so there is
-one where prompts are known to part, and one at each prompt's last whole page.
+A page holds the compressed rows and indexer keys of `PAGE` tokens, in every layer. The sliding window and the
+compressors' unfinished groups are not paged: they lie in rings, of which each *slot* has a set. So a cached prefix is
+whole pages, and a slot with a copy of the rings as they were at its end. That copy is too large to keep for every page,
+so one is kept only at each prompt's last whole page and where prompts are known to diverge.
 """
 
 import collections
@@ -14,94 +16,145 @@ import numpy as np
 from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference.request import Request
 
-_REMEMBERED = 256
-"""Finished prompts that still show where prompts part."""
+PageHash = bytes
+"""Stands for everything that the KV cache depends on, from a prompt's start to the end of one of its pages."""
+
+_NUM_REMEMBERED_PROMPTS = 256
+"""How many finished prompts still show where prompts diverge."""
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    """The number of pages that hold so many tokens."""
+    return (tokens + PAGE - 1) // PAGE
 
 
-def page_keys(request: Request) -> list[bytes]:
-    """For each whole page of the prompt, a hash of all that the cache's content up to there depends on."""
-    keys, key, settings = [], b"", request._settings
+def hash_pages(request: Request) -> list[PageHash]:
+    """A hash for each whole page of the request's prompt. Each covers the pages before it too."""
+    params = request.params
+    hashes = []
+    previous = b""
     for end in range(PAGE, len(request.prompt) + 1, PAGE):
-        shifted = settings.rope_offset and settings.rope_offset_start < end
-        offset = np.array([settings.rope_offset, settings.rope_offset_start] if shifted else [0, 0])
-        keys.append(key := hashlib.sha256(key + request.prompt[end - PAGE : end].tobytes() + offset.tobytes()).digest())
-    return keys
+        is_shifted = params.rope_offset != 0 and params.rope_offset_start < end
+        shift = np.array([params.rope_offset, params.rope_offset_start] if is_shifted else [0, 0])
+        previous = hashlib.sha256(previous + request.prompt[end - PAGE : end].tobytes() + shift.tobytes()).digest()
+        hashes.append(previous)
+    return hashes
 
 
-class Prefix(NamedTuple):
+class CachedPrefix(NamedTuple):
+    """The start of a prompt, from which a later request can go on."""
+
     pages: list[int]
     slot: int
+    """Holds the rings as they were at the end of the last page."""
 
 
-class Pages:
-    def __init__(self, count: int, prefix_slots: Sequence[int]) -> None:
-        self.count, self.free, self._free_slots = count, list(range(count))[::-1], list(prefix_slots)
-        self._by_requests, self._by_prefixes = np.zeros((2, count), np.int32)
-        self._prefixes: collections.OrderedDict[bytes, Prefix] = collections.OrderedDict()  # The stalest first.
-        self._prompts: collections.Counter[bytes] = collections.Counter()
-        self._finished: collections.deque[list[bytes]] = collections.deque()
+class PageAllocator:
+    """Counts the references to each page, and keeps the prefix cache.
 
-    def in_use(self) -> int:
-        """By requests. Pages that only prefixes hold are given up on demand."""
-        return int(np.count_nonzero(self._by_requests))
+    Pages that only cached prefixes hold are given up on demand, the least recently used prefix first.
 
-    def take(self, count: int, spare: int = 0) -> list[int] | None:
-        """None unless `spare` more could be had after these."""
-        if count + spare > len(self.free) and count + spare > self.count - self.in_use():
+    Args:
+        num_pages: The pages of the KV cache.
+        prefix_slots: The slots that are set aside for cached prefixes.
+    """
+
+    def __init__(self, num_pages: int, prefix_slots: Sequence[int]) -> None:
+        self.num_pages = num_pages
+        self.free_pages = list(reversed(range(num_pages)))
+        self._request_refs = np.zeros(num_pages, np.int32)
+        self._prefix_refs = np.zeros(num_pages, np.int32)
+
+        self._free_slots = list(prefix_slots)
+        # By the hash of their last page, the least recently used first.
+        self._prefixes: collections.OrderedDict[PageHash, CachedPrefix] = collections.OrderedDict()
+        # How many of the unfinished and the remembered prompts have each page.
+        self._prompt_counts: collections.Counter[PageHash] = collections.Counter()
+        self._finished_prompts: collections.deque[list[PageHash]] = collections.deque()
+
+    def num_available(self) -> int:
+        """How many pages could be allocated: the free ones, and those that only cached prefixes hold."""
+        return self.num_pages - int(np.count_nonzero(self._request_refs))
+
+    def allocate(self, count: int, reserve: int = 0) -> list[int] | None:
+        """Takes pages for a request.
+
+        Args:
+            count: How many.
+            reserve: How many more must remain available.
+
+        Returns:
+            The pages, or None if there are too few.
+        """
+        needed = count + reserve
+        if needed > len(self.free_pages) and needed > self.num_available():
             return None
-        while count > len(self.free):
-            self._drop_stalest()
-        return self.share([self.free.pop() for _ in range(count)])
-
-    def share(self, pages: list[int]) -> list[int]:
-        self._by_requests[pages] += 1
+        while count > len(self.free_pages):
+            self._evict_prefix()
+        pages = [self.free_pages.pop() for _ in range(count)]
+        self.share(pages)
         return pages
 
-    def release(self, pages: list[int]) -> None:
-        self._let_go(self._by_requests, pages)
+    def share(self, pages: list[int]) -> None:
+        """Notes that one more request holds these pages."""
+        self._request_refs[pages] += 1
 
-    def longest_prefix(self, keys: list[bytes]) -> Prefix | None:
-        key = next((key for key in reversed(keys) if key in self._prefixes), None)
-        if key is None:
-            return None
-        self._prefixes.move_to_end(key)
-        return self._prefixes[key]
+    def free(self, pages: list[int]) -> None:
+        """Notes that a request no longer holds these pages."""
+        self._request_refs[pages] -= 1
+        self._reclaim(pages)
 
-    def wants_prefix(self, keys: list[bytes], pages: int) -> bool:
-        """Whether to keep one after so many pages of a prompt."""
-        key = keys[pages - 1]
-        return key not in self._prefixes and (pages == len(keys) or self._prompts[key] > self._prompts[keys[pages]])
+    def longest_prefix(self, hashes: list[PageHash]) -> CachedPrefix | None:
+        """The longest cached prefix of a prompt, which now counts as the most recently used; or None."""
+        for page_hash in reversed(hashes):
+            if page_hash in self._prefixes:
+                self._prefixes.move_to_end(page_hash)
+                return self._prefixes[page_hash]
+        return None
 
-    def keep_prefix(self, key: bytes, pages: list[int]) -> int:
-        """The slot to copy the rings to."""
+    def should_cache(self, hashes: list[PageHash], num_pages: int) -> bool:
+        """Whether to cache a prompt's first `num_pages` pages: the prompt ends there, or another diverges from it."""
+        if num_pages > len(hashes) or hashes[num_pages - 1] in self._prefixes:
+            return False
+        if num_pages == len(hashes):
+            return True
+        return self._prompt_counts[hashes[num_pages - 1]] > self._prompt_counts[hashes[num_pages]]
+
+    def cache_prefix(self, page_hash: PageHash, pages: list[int]) -> int:
+        """Caches `pages` under the hash of the last. Returns the slot to which the caller must copy the rings."""
         if not self._free_slots:
-            self._drop_stalest()
-        self._by_prefixes[pages] += 1
-        self._prefixes[key] = Prefix(pages, self._free_slots.pop())
-        return self._prefixes[key].slot
+            self._evict_prefix()
+        slot = self._free_slots.pop()
+        self._prefix_refs[pages] += 1
+        self._prefixes[page_hash] = CachedPrefix(pages, slot)
+        return slot
 
     def clear_prefixes(self) -> None:
+        """Empties the prefix cache."""
         while self._prefixes:
-            self._drop_stalest()
+            self._evict_prefix()
 
-    def announce(self, keys: list[bytes]) -> None:
-        self._prompts.update(keys)
+    def add_prompt(self, hashes: list[PageHash]) -> None:
+        """Counts a new request's prompt among those that show where prompts diverge."""
+        self._prompt_counts.update(hashes)
 
-    def retire(self, keys: list[bytes]) -> None:
-        self._finished.append(keys)
-        for key in self._finished.popleft() if len(self._finished) > _REMEMBERED else ():
-            if left := self._prompts.pop(key) - 1:
-                self._prompts[key] = left
+    def finish_prompt(self, hashes: list[PageHash]) -> None:
+        """Notes that a request has ended. Its prompt goes on counting until enough others have ended too."""
+        self._finished_prompts.append(hashes)
+        if len(self._finished_prompts) <= _NUM_REMEMBERED_PROMPTS:
+            return
+        for page_hash in self._finished_prompts.popleft():
+            self._prompt_counts[page_hash] -= 1
+            if not self._prompt_counts[page_hash]:
+                del self._prompt_counts[page_hash]
 
-    def _drop_stalest(self) -> None:
+    def _evict_prefix(self) -> None:
         _, prefix = self._prefixes.popitem(last=False)
         self._free_slots.append(prefix.slot)
-        self._let_go(self._by_prefixes, prefix.pages)
+        self._prefix_refs[prefix.pages] -= 1
+        self._reclaim(prefix.pages)
 
-    def _let_go(self, holders: np.ndarray, pages: list[int]) -> None:
-        holders[pages] -= 1
-        self.free += np.array(pages, int)[self._by_requests[pages] + self._by_prefixes[pages] == 0].tolist()
+    def _reclaim(self, pages: list[int]) -> None:
+        """Frees those of `pages` that nothing holds any more."""
+        is_unused = self._request_refs[pages] + self._prefix_refs[pages] == 0
+        self.free_pages += np.array(pages, int)[is_unused].tolist()

@@ -1,112 +1,178 @@
 """What the scheduler tells the device about one step, in arrays of a few fixed shapes.
 
-A step's run of tokens has two parts. In the first, each decoding request has `width` places: its latest token and its
-drafts. In the second, which a step may lack, chunks of prompts follow one another.
+A step runs the model over one flat run of tokens, which has two parts:
+
+    | decode: `width` places for each decoding request | prefill: chunks of prompts, end to end |
+
+A decoding request's places hold its latest token and its drafts, which are on the device already. A step may lack the
+prefill part.
 """
 
 import dataclasses
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Array, Int32
 
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.request import Request
 
 MOST_STEPS = 32
-"""Of one plan."""
+"""The most steps of one plan, and so the longest burst."""
+_MAX_CHUNKS = 16
+"""The most prompts that one step prefills."""
+_MAX_PREFILL_PAGES = 1024
+"""The most pages that the chunks of one step read, unless one request alone has more."""
+_TILE = 64
+"""The kernels work on tiles of so many tokens."""
+_MIN_DECODE_ROWS = 8
+_MAX_TEMPERATURE = 1e38
+"""A float32 holds it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
+    """An engine's limits, which fix the shapes of its steps. They are static arguments of the step's program."""
+
     requests: int
+    """The most requests that run at a time."""
     max_len: int
+    """The most tokens of a request, prompt included."""
     drafts: int
+    """The draft tokens of each decoding request."""
     chunk: int
+    """About the most tokens of prompts in a step."""
     prefixes: int
+    """The slots of the prefix cache, which follow those of the requests."""
 
     @property
     def width(self) -> int:
+        """The places of a decoding request in a step: its latest token and its drafts."""
         return 1 + self.drafts
 
     @property
     def prompts(self) -> int:
-        """The most chunks in a step."""
-        return min(self.requests, 16)
+        """The most chunks in a step, each of another prompt."""
+        return min(self.requests, _MAX_CHUNKS)
 
     @property
     def prompt_pages(self) -> int:
-        """The most pages that they may read, all of which a long chunk widens."""
-        return min(self.prompts * pages_for(self.max_len), max(pages_for(self.max_len), 1024))
+        """The most pages that a step's chunks may read. It is bounded because a long chunk dequantizes them all."""
+        pages_per_request = pages_for(self.max_len)
+        return min(self.prompts * pages_per_request, max(pages_per_request, _MAX_PREFILL_PAGES))
 
     @property
     def decode_rows(self) -> list[int]:
-        return [rows for shift in (6, 3) if (rows := self.requests >> shift) >= 8] + [self.requests]
+        """The batch sizes that a step without prompts is padded to, from the least."""
+        smaller = [self.requests // 64, self.requests // 8]
+        return [rows for rows in smaller if rows >= _MIN_DECODE_ROWS] + [self.requests]
 
     @property
     def prefill_tokens(self) -> list[int]:
-        """With the first part, each makes whole tiles of 64."""
-        first = self.requests * self.width
-        sizes = [tokens for shift in (6, 4, 2) if (tokens := self.chunk >> shift) >= max(first, 64)] + [self.chunk]
-        return [size + -(size + first) % 64 for size in sizes]
+        """The lengths that the prefill part is padded to, from the least. With the decode part, each is whole tiles."""
+        decode_tokens = self.requests * self.width
+        smaller = [self.chunk // 64, self.chunk // 16, self.chunk // 4]
+        lengths = [tokens for tokens in smaller if tokens >= max(decode_tokens, _TILE)] + [self.chunk]
+        return [length + -(length + decode_tokens) % _TILE for length in lengths]
 
 
-class Row(NamedTuple):
-    """One request's share of a step: numbers on the host, and on the device a vector of each. All 0 is none."""
+class Row[T: (int, Array)](NamedTuple):
+    """One request's share of a step. The host fills in integers, and the device sees a vector of each field.
 
-    slot: Any
-    prompt_length: Any
-    seed: Any
-    stream: Any
-    temperature: Any
-    """The bits of a float32, like `top_p`."""
-    top_p: Any
-    rope_offset: Any
-    rope_offset_start: Any
-    shared: Any
-    end: Any = 0
-    """The cache's length after the steps, at most."""
-    past: Any = 0
-    """For a chunk. How far a decoding request has come, only the device knows in time."""
-    samples: Any = 0
-    """Whether a chunk is its prompt's last."""
+    A row of zeros is padding.
+    """
 
-    @staticmethod
-    def of(request: Request, slot: int, shared: int) -> "Row":
-        s = request._settings
-        bits = struct.unpack("4i", struct.pack("IIff", s.seed, s.stream, min(s.temperature, 1e38), s.top_p))
-        return Row(slot, len(request.prompt), *bits, s.rope_offset, s.rope_offset_start, shared)
+    slot: T
+    """Which set of rings, and which entry of the decode state, is the request's."""
+    prompt_length: T
+    seed: T
+    stream: T
+    """With `seed`, the request's `RandomStream`."""
+    temperature: T
+    """The bits of a float32, so that one array carries all fields."""
+    top_p: T
+    """The bits of a float32."""
+    rope_offset: T
+    rope_offset_start: T
+    shared: T
+    """How many tokens lie in the pages of a cached prefix, which the request must not write."""
+    end: T
+    """The most tokens that the KV cache holds of the request after the plan's steps."""
+    past: T
+    """For a chunk, the tokens before it. How far a decoding request has come, only the device knows in time."""
+    samples: T
+    """For a chunk, 1 if it is its prompt's last, and so gives the first new token."""
+
+
+def row_of(request: Request, slot: int, shared: int) -> Row[int]:
+    """The fields of a request's row that stay the same while it runs. The others are 0."""
+    params = request.params
+    packed = struct.pack("IIff", *request.random_stream, min(params.temperature, _MAX_TEMPERATURE), params.top_p)
+    seed, stream, temperature, top_p = struct.unpack("4i", packed)
+    return Row(
+        slot=slot,
+        prompt_length=len(request.prompt),
+        seed=seed,
+        stream=stream,
+        temperature=temperature,
+        top_p=top_p,
+        rope_offset=params.rope_offset,
+        rope_offset_start=params.rope_offset_start,
+        shared=shared,
+        end=0,
+        past=0,
+        samples=0,
+    )
 
 
 class Part(NamedTuple):
-    rows: Int32[Any, "rows fields"]
-    table: Int32[Any, "..."]
+    """The requests of a step's decode part, or of its prefill part."""
+
+    rows: Int32[np.ndarray, "rows fields"]
+    """The fields of a `Row` for each."""
+    table: Int32[np.ndarray, "..."]
+    """The page table, with -1 for no page. Decode has a row for each request, and prefill their pages end to end."""
+
+    @staticmethod
+    def empty(rows: int, table_shape: tuple[int, ...]) -> "Part":
+        """A part that is all padding."""
+        return Part(np.zeros((rows, len(Row._fields)), np.int32), np.full(table_shape, -1, np.int32))
 
 
 class Plan(NamedTuple):
+    """All that the device is sent for one step, or for a burst of decode steps."""
+
     decode: Part
     prefill: Part | None = None
-    tokens: Int32[Any, "2 t"] | None = None
-    """Those of the chunks, and the one after each; -1 where that is to be sampled."""
-    steps: Int32[Any, ""] = np.int32(1)
-    """More than one only without prompts."""
+    tokens: Int32[np.ndarray, "2 t"] | None = None
+    """The chunks' tokens, and for the drafter the token after each, which is -1 where it has yet to be sampled."""
+    steps: np.int32 = np.int32(1)
+    """More than one only without a prefill part."""
 
     @staticmethod
     def empty(sizes: Sizes, rows: int, tokens: int) -> "Plan":
-        """With room for so many decoding requests and tokens of prompts."""
+        """A plan that is all padding, in the least shape with room for its work.
 
-        def part(rows: int, *table: int) -> Part:
-            return Part(np.zeros((rows, len(Row._fields)), np.int32), np.full(table, -1, np.int32))
+        Args:
+            sizes: The engine's.
+            rows: The number of decoding requests.
+            tokens: The number of tokens of prompts.
 
-        rows = sizes.requests if tokens else _least(sizes.decode_rows, rows)
-        decode = part(rows, rows, pages_for(sizes.max_len))
+        Returns:
+            The plan, for the caller to fill in.
+        """
+        pages_per_request = pages_for(sizes.max_len)
         if not tokens:
-            return Plan(decode)
-        room = np.zeros((2, _least(sizes.prefill_tokens, tokens)), np.int32)
-        return Plan(decode, part(sizes.prompts, sizes.prompt_pages), room)
+            padded_rows = _round_up(rows, sizes.decode_rows)
+            return Plan(Part.empty(padded_rows, (padded_rows, pages_per_request)))
+        return Plan(
+            decode=Part.empty(sizes.requests, (sizes.requests, pages_per_request)),
+            prefill=Part.empty(sizes.prompts, (sizes.prompt_pages,)),
+            tokens=np.zeros((2, _round_up(tokens, sizes.prefill_tokens)), np.int32),
+        )
 
 
-def _least(sizes: Sequence[int], needed: int) -> int:
-    return min(size for size in sizes if size >= needed)
+def _round_up(needed: int, buckets: Sequence[int]) -> int:
+    return min(bucket for bucket in buckets if bucket >= needed)

@@ -1,16 +1,37 @@
-"""From logits to tokens."""
+"""From logits to tokens, by the Gumbel-max trick."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
+
+_MIN_TEMPERATURE = 1e-30
+"""Greedy rows in a batch that samples are divided by this, and get no noise."""
+
+
+class Sampled(NamedTuple):
+    """A token for each row of logits."""
+
+    tokens: Int[Array, " b"]
+    logprobs: Float32[Array, " b"]
+    """Under the model's own distribution: at temperature 1 and without `top_p`."""
+
+
+class _NucleusSearch(NamedTuple):
+    candidates: Int[Array, " b"]
+    any_rejected: Bool[Array, ""]
 
 
 @jax.vmap
 def keys_of(seed: Int[Array, ""], stream: Int[Array, ""], index: Int[Array, ""]) -> PRNGKeyArray:
-    """The key of a request's new token number `index`, which depends on nothing that happened before it."""
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed.astype(jnp.uint32)), stream), index)
+    """The random key of a request's new token number `index`. It takes vectors, with an entry for each token.
+
+    The key depends on nothing that happened before, so batching, eviction and drafts do not change a sample.
+    """
+    request_key = jax.random.fold_in(jax.random.key(seed.astype(jnp.uint32)), stream)
+    return jax.random.fold_in(request_key, index)
 
 
 @jax.jit
@@ -19,47 +40,60 @@ def sample(
     keys: PRNGKeyArray,
     temperature: Float32[Array, " b"] | None,
     top_p: Float32[Array, " b"] | None,
-) -> tuple[Int[Array, " b"], Float32[Array, " b"]]:
-    """Tokens, and their log-probabilities at temperature 1. A temperature of 0 or None is greedy.
+) -> Sampled:
+    """Takes the best token of each row after Gumbel noise is added.
 
-    A token is the best after Gumbel noise is added. So two similar distributions mostly give one key the same token.
+    So with one key, two similar distributions mostly give the same token, and that is why drafts get accepted.
+
+    Args:
+        logits: The logits.
+        keys: A random key for each row.
+        temperature: 0 makes a row greedy, and None all rows.
+        top_p: The mass of each row's nucleus. None leaves the search for it out.
+
+    Returns:
+        The tokens and their log-probabilities.
     """
     shifted = logits - logits.max(axis=1, keepdims=True)
     if temperature is None:
         tokens = jnp.argmax(logits, axis=1)
     else:
-        scaled = shifted / jnp.maximum(temperature, 1e-30)[:, None]
+        scaled = shifted / jnp.maximum(temperature, _MIN_TEMPERATURE)[:, None]
         noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
         noisy = scaled + jnp.where(temperature[:, None] > 0, noise, 0)
         tokens = jnp.argmax(noisy, axis=1) if top_p is None else _best_of_nucleus(noisy, scaled, top_p)
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
-    return tokens.astype(jnp.int32), chosen - jnp.log(jnp.exp(shifted).sum(axis=1))
+    return Sampled(tokens.astype(jnp.int32), chosen - jnp.log(jnp.exp(shifted).sum(axis=1)))
 
 
 def sample_as_needed(
     logits: Float32[Array, "b v"], keys: PRNGKeyArray, temperature: Float32[Array, " b"], top_p: Float32[Array, " b"]
-) -> tuple[Int[Array, " b"], Float32[Array, " b"]]:
-    """Pays for noise, and for the nucleus, only if some row asks for it."""
-    random = temperature > 0
-    kinds = [(None, None), (temperature, None), (temperature, top_p)]
-    kind = random.any().astype(jnp.int32) + (random & (top_p < 1)).any()
-    return jax.lax.switch(kind, [functools.partial(sample, logits, keys, *own) for own in kinds])
+) -> Sampled:
+    """As `sample`, but it pays for the noise, and for the nucleus, only if some row asks for them."""
+    greedy = functools.partial(sample, logits, keys, None, None)
+    with_noise = functools.partial(sample, logits, keys, temperature, None)
+    with_nucleus = functools.partial(sample, logits, keys, temperature, top_p)
+    is_random = temperature > 0
+    branch = is_random.any().astype(jnp.int32) + (is_random & (top_p < 1)).any()
+    return jax.lax.switch(branch, [greedy, with_noise, with_nucleus])
 
 
 def _best_of_nucleus(
     noisy: Float32[Array, "b v"], logits: Float32[Array, "b v"], top_p: Float32[Array, " b"]
 ) -> Int[Array, " b"]:
-    """A token is in the nucleus if those above it hold less than `top_p`.
+    """The token with the greatest noisy logit among those of the nucleus, found without a sort.
 
-    If the best is not, neither is any below it, and the best of those above it is tried. That needs no sort.
+    A token is in the nucleus if the likelier tokens together hold less than `top_p`. If the candidate is not, neither
+    is any less likely token, so the best of the likelier ones is tried next.
     """
     probabilities = jax.nn.softmax(logits)
 
-    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tokens, _ = state
-        above = logits > jnp.take_along_axis(logits, tokens[:, None], axis=1)
-        mass = probabilities.sum(axis=1, where=above)
-        outside = (mass >= top_p) & (mass > 0) & (top_p < 1)
-        return jnp.where(outside, jnp.argmax(jnp.where(above, noisy, -jnp.inf), axis=1), tokens), outside.any()
+    def try_candidates(search: _NucleusSearch) -> _NucleusSearch:
+        is_likelier = logits > jnp.take_along_axis(logits, search.candidates[:, None], axis=1)
+        mass_above = probabilities.sum(axis=1, where=is_likelier)
+        is_rejected = (mass_above >= top_p) & (mass_above > 0) & (top_p < 1)
+        best_likelier = jnp.argmax(jnp.where(is_likelier, noisy, -jnp.inf), axis=1)
+        return _NucleusSearch(jnp.where(is_rejected, best_likelier, search.candidates), is_rejected.any())
 
-    return jax.lax.while_loop(lambda state: state[1], retry, (jnp.argmax(noisy, axis=1), jnp.bool(True)))[0]
+    first = _NucleusSearch(jnp.argmax(noisy, axis=1), any_rejected=jnp.bool(True))
+    return jax.lax.while_loop(lambda search: search.any_rejected, try_candidates, first).candidates

@@ -1,8 +1,11 @@
-"""Decides, on the host, what each step works on.
+"""Decides, on the host, what each step works on: continuous batching with chunked prefill.
 
-A step is planned while the one before it still runs, so from bounds on the requests' lengths. A request that turns
-out to have ended takes part in a few steps more, whose results are dropped. The device runs steps in order, so slots
-and pages can be handed on at once.
+Each step decodes every running request, and fills the rest of its budget with chunks of prompts, first come first
+served. When the pages run out, the youngest request is evicted, and is later computed again from its tokens.
+
+Scheduling is asynchronous: a step is planned while the one before it still runs, and so from upper bounds on the
+requests' lengths. A request that turns out to have ended takes part in a few more steps, whose results are dropped.
+The device runs steps in order, so its slot and its pages can be handed on at once.
 """
 
 import collections
@@ -15,191 +18,316 @@ import numpy as np
 from jaxtyping import Int32
 
 from dsv4_jax.cache.kv_cache import PAGE
-from dsv4_jax.inference.pages import Pages, page_keys, pages_for
-from dsv4_jax.inference.plan import Plan, Row, Sizes
+from dsv4_jax.inference.pages import CachedPrefix, PageAllocator, PageHash, hash_pages, pages_for
+from dsv4_jax.inference.plan import Plan, Row, Sizes, row_of
 from dsv4_jax.inference.request import Request
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
-    """A request from its admission until it ends or is evicted."""
+class RunningRequest:
+    """A request from its admission until it ends or is evicted. If it is admitted again, it gets a new one."""
 
     request: Request
-    row: Row
+    row: Row[int]
     pages: list[int]
-    known: Int32[np.ndarray, " n"]
-    """The prompt, and what came of it before an eviction."""
-    fed: int
-    in_flight: int = 0
-    """Steps that will give it tokens."""
+    prefill_tokens: Int32[np.ndarray, " length"]
+    """The prompt, and any tokens that were generated before an eviction."""
+    num_prefilled: int
+    """How many of those have been scheduled, or came from the prefix cache."""
+    steps_in_flight: int = 0
+    """The scheduled steps that will give it tokens, and whose results the host has not read."""
 
     @property
-    def prefilling(self) -> bool:
-        return self.fed < len(self.known)
+    def is_prefilling(self) -> bool:
+        """Whether some of its prompt has yet to be scheduled."""
+        return self.num_prefilled < len(self.prefill_tokens)
 
     @property
-    def length(self) -> int:
-        """What the cache holds of it, as far as the host has heard."""
+    def context_len(self) -> int:
+        """The tokens that the KV cache holds of it after its prefill, as far as the host has heard."""
         return len(self.request.prompt) + len(self.request.tokens) - 1
 
-    def end_after(self, steps: int, width: int) -> int:
-        return min(self.length + (self.in_flight + steps) * width, self.request._end)
-
-
-class Step(NamedTuple):
-    plan: Plan
-    decoding: list[Job]
-    prefilling: list[Job]
-    restores: list[tuple[int, int]]
-    """From which slot to which to copy rings before the step, as `saves` is for after it."""
-    saves: list[tuple[int, int]]
-
     @property
-    def jobs(self) -> list[Job]:
-        return self.decoding + self.prefilling
+    def max_steps_left(self) -> int:
+        """How many more decode steps it could need, beyond those in flight."""
+        return self.request.max_cached_tokens - self.context_len - self.steps_in_flight
+
+    def max_context_len(self, steps: int, width: int) -> int:
+        """Its `context_len` after so many more steps than are in flight, if every draft is accepted."""
+        return min(self.context_len + (self.steps_in_flight + steps) * width, self.request.max_cached_tokens)
+
+
+class RingCopy(NamedTuple):
+    """A copy of one slot's rings to another slot."""
+
+    source: int
+    target: int
+
+
+class SchedulerOutput(NamedTuple):
+    """One call of the device: a step, or a burst of decode steps."""
+
+    plan: Plan
+    decoding: list[RunningRequest]
+    """In the order of the plan's decode rows."""
+    prefilling: list[RunningRequest]
+    """In the order of the plan's prefill rows."""
+    restores: list[RingCopy]
+    """From cached prefixes to the requests that start from them, before the step."""
+    saves: list[RingCopy]
+    """From requests to the prefixes that are newly cached, after the step."""
+
+
+@dataclasses.dataclass
+class Counters:
+    """Totals since an engine was made. `Stats` describes them."""
+
+    prefilled_tokens: int = 0
+    reused_tokens: int = 0
+    evictions: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Scheduler:
-    def __init__(self, sizes: Sizes, pages: int, burst: int) -> None:
-        self.sizes, self.pages = sizes, Pages(pages, range(sizes.requests, sizes.requests + sizes.prefixes))
-        self.waiting: collections.deque[Request] = collections.deque()
-        self.running: dict[Request, Job] = {}  # The oldest first.
-        self.counts: collections.Counter[str] = collections.Counter()
-        self._keys: dict[Request, list[bytes]] = {}
-        self.burst, self._calm = burst, 0  # The steps since the last prompt.
-        self._free_slots = list(range(sizes.requests))[::-1]
-        self._table = np.full((sizes.requests, pages_for(sizes.max_len)), -1, np.int32)
+    """Holds the unfinished requests, and gives them slots and pages.
 
-    def __contains__(self, request: Request) -> bool:
-        return request in self._keys
+    Args:
+        sizes: The engine's.
+        num_pages: The pages of the KV cache.
+        burst: The most decode steps of one plan.
+        counters: Where to count.
+    """
+
+    def __init__(self, sizes: Sizes, num_pages: int, burst: int, counters: Counters) -> None:
+        self.sizes = sizes
+        self.burst = burst
+        self.counters = counters
+        self.pages = PageAllocator(num_pages, prefix_slots=range(sizes.requests, sizes.requests + sizes.prefixes))
+        # Every unfinished request, in the order of arrival, with the hashes of its prompt's pages.
+        self.requests: dict[Request, list[PageHash]] = {}
+        # A queue from which any entry can be removed in constant time.
+        self.waiting: collections.OrderedDict[Request, None] = collections.OrderedDict()
+        self.running: dict[Request, RunningRequest] = {}  # The oldest first.
+
+        self._free_slots = list(reversed(range(sizes.requests)))
+        self._page_table = np.full((sizes.requests, pages_for(sizes.max_len)), -1, np.int32)
+        self._steps_since_prefill = 0
 
     def add(self, request: Request) -> None:
-        self._keys[request] = page_keys(request) if self.sizes.prefixes else []
-        self.pages.announce(self._keys[request])
-        self.waiting.append(request)
+        """Puts a request at the end of the queue."""
+        hashes = hash_pages(request) if self.sizes.prefixes else []
+        self.requests[request] = hashes
+        self.pages.add_prompt(hashes)
+        self.waiting[request] = None
 
     def remove(self, request: Request) -> None:
+        """Forgets a request that has ended, and frees its slot and its pages."""
         if request in self.running:
             self._release(request)
         else:
-            self.waiting.remove(request)
-        self.pages.retire(self._keys.pop(request))
+            del self.waiting[request]
+        self.pages.finish_prompt(self.requests.pop(request))
 
     def evict_youngest(self) -> None:
-        """It waits at the front, and is then computed again from its tokens."""
+        """Moves the request that was admitted last to the front of the queue, and frees its slot and its pages."""
         request = next(reversed(self.running))
         self._release(request)
-        self.waiting.appendleft(request)
-        self.counts["evictions"] += 1
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.counters.evictions += 1
 
-    def next_step(self) -> Step | None:
-        steps = self._steps()
-        decoding, (chunks, restores) = self._decodes(steps), self._chunks()
-        if not decoding and not chunks:
+    def is_current(self, running: RunningRequest) -> bool:
+        """Whether results for `running` still count: its request has neither ended nor been evicted since."""
+        return self.running.get(running.request) is running
+
+    def schedule(self) -> SchedulerOutput | None:
+        """Plans the next call of the device, and advances the requests as if it had been launched.
+
+        Returns:
+            The plan and its requests, or None if there is nothing to launch.
+        """
+        steps = self._burst_length()
+        context_lens = self._schedule_decodes(steps)
+        restores: list[RingCopy] = []
+        chunk_lens = self._schedule_chunks(restores)
+        if not context_lens and not chunk_lens:
             return None
-        plan = Plan.empty(self.sizes, len(decoding), sum(chunks.values()))._replace(steps=np.int32(steps))
-        self._calm = 0 if chunks else self._calm + steps
-        for place, (job, end) in enumerate(decoding.items()):
-            plan.decode.rows[place] = job.row._replace(end=end)
-            job.in_flight += steps
-        plan.decode.table[: len(decoding)] = self._table[[job.row.slot for job in decoding]]
-        saves = self._feed(plan, chunks) if chunks else []
-        return Step(plan, list(decoding), list(chunks), restores, saves)
 
-    def _steps(self) -> int:
-        """Several only while no prompt waits and no page can run out. They grow from one after each prompt."""
-        jobs, most = self.running.values(), min(self.burst, self._calm)
-        if most < 2 or self.waiting or any(job.prefilling for job in jobs):
+        plan = Plan.empty(self.sizes, len(context_lens), sum(chunk_lens.values()))._replace(steps=np.int32(steps))
+        self._fill_decode_part(plan, context_lens)
+        if chunk_lens:
+            saves = self._fill_prefill_part(plan, chunk_lens)
+            self._steps_since_prefill = 0
+        else:
+            saves = []
+            self._steps_since_prefill += steps
+        return SchedulerOutput(plan, list(context_lens), list(chunk_lens), restores, saves)
+
+    def _burst_length(self) -> int:
+        """Several steps only while no prompt waits and no page can run out.
+
+        Bursts grow from one step after each prompt, so that they stay short while prompts keep arriving.
+        """
+        steps = min(self.burst, self._steps_since_prefill)
+        batch = self.running.values()
+        if steps < 2 or self.waiting or any(running.is_prefilling for running in batch):
             return 1
-        left = [job.request._end - job.length - job.in_flight for job in jobs]
-        ends = ((job, job.end_after(most, self.sizes.width)) for job in jobs)
-        needed = sum(max(pages_for(end) - len(job.pages), 0) for job, end in ends)
-        return 1 if needed and needed > self.pages.count - self.pages.in_use() else min(most, max([1, *left]))
+        width = self.sizes.width
+        new_pages = sum(
+            max(pages_for(running.max_context_len(steps, width)) - len(running.pages), 0) for running in batch
+        )
+        if new_pages and new_pages > self.pages.num_available():
+            return 1
+        steps_left = max((running.max_steps_left for running in batch), default=0)
+        return max(min(steps, steps_left), 1)
 
-    def _decodes(self, steps: int) -> dict[Job, int]:
-        """Each with its greatest length after the steps. The oldest never lacks a page, so all end in time."""
-        ends = {}
-        for request, job in list(self.running.items()):
-            if job.prefilling or job.length + job.in_flight >= request._end:
+    def _schedule_decodes(self, steps: int) -> dict[RunningRequest, int]:
+        """Finds pages for the decoding requests. Returns the greatest context length of each after the steps.
+
+        The oldest request may take the pages of all others, so every request ends in time.
+        """
+        context_lens = {}
+        for request, running in list(self.running.items()):
+            if running.is_prefilling or running.max_steps_left <= 0:
                 continue
-            end = job.end_after(steps, self.sizes.width)
-            while request in self.running and not self._grow(job, end):
+            context_len = running.max_context_len(steps, self.sizes.width)
+            while request in self.running and not self._grow(running, context_len):
                 self.evict_youngest()
             if request in self.running:
-                ends[job] = end
-        return ends
+                context_lens[running] = context_len
+        return context_lens
 
-    def _grow(self, job: Job, length: int, spare: int = 0) -> bool:
-        if length <= PAGE * len(job.pages):
+    def _schedule_chunks(self, restores: list[RingCopy]) -> dict[RunningRequest, int]:
+        """Spends the step's budgets on the prompts that have begun, and then on new ones.
+
+        Returns the length of each one's chunk. `restores` receives the copies that the new ones need.
+        """
+        chunk_lens: dict[RunningRequest, int] = {}
+        begun = [running for running in self.running.values() if running.is_prefilling]
+        token_budget = self.sizes.prefill_tokens[-1]
+        page_budget = self.sizes.prompt_pages
+        for running in itertools.chain(begun, self._admit_waiting(begun, restores)):
+            end = self._chunk_end(running, token_budget, page_budget)
+            if end <= running.num_prefilled:
+                break
+            chunk_lens[running] = end - running.num_prefilled
+            token_budget -= chunk_lens[running]
+            page_budget -= pages_for(end)  # A chunk reads all of its request's pages.
+            if not token_budget or len(chunk_lens) == self.sizes.prompts:
+                break
+        return chunk_lens
+
+    def _chunk_end(self, running: RunningRequest, token_budget: int, page_budget: int) -> int:
+        """Rings are copied only between steps, so a chunk ends early where a prefix is to be cached."""
+        end = min(len(running.prefill_tokens), running.num_prefilled + token_budget, page_budget * PAGE)
+        hashes = self.requests[running.request]
+        for num_pages in range(running.num_prefilled // PAGE + 1, end // PAGE + 1):
+            if self.pages.should_cache(hashes, num_pages):
+                return num_pages * PAGE
+        return end
+
+    def _admit_waiting(self, begun: list[RunningRequest], restores: list[RingCopy]) -> Iterator[RunningRequest]:
+        """Admits a waiting request each time that the caller asks for one, while there are slots and pages.
+
+        They come in order, except that one whose prefix another request is computing waits for that.
+        """
+        being_computed: set[PageHash] = set()
+        for running in begun:
+            being_computed.update(self.requests[running.request][running.num_prefilled // PAGE :])
+
+        for request in list(itertools.islice(self.waiting, len(self._free_slots))):
+            hashes = self.requests[request]
+            prefix = self.pages.longest_prefix(hashes)
+            uncached = hashes[len(prefix.pages) :] if prefix else hashes
+            if not being_computed.isdisjoint(uncached):
+                continue
+            running = self._admit(request, prefix)
+            if running is None:
+                return
+            if prefix:
+                restores.append(RingCopy(source=prefix.slot, target=running.row.slot))
+            being_computed.update(uncached)
+            yield running
+
+    def _admit(self, request: Request, prefix: CachedPrefix | None) -> RunningRequest | None:
+        """Gives a waiting request a slot, and pages for all of its prompt. Returns None if there are too few pages."""
+        shared_pages = prefix.pages if prefix else []
+        shared_tokens = PAGE * len(shared_pages)
+        slot = self._free_slots[-1]
+        running = RunningRequest(
+            request,
+            row_of(request, slot, shared_tokens),
+            pages=list(shared_pages),
+            prefill_tokens=np.concatenate([request.prompt, np.array(request.tokens, np.int32)]),
+            # A hit starts one token early: that gives logits, and the drafter's last row depends on the next token.
+            num_prefilled=max(shared_tokens - 1, 0),
+        )
+        self.pages.share(shared_pages)
+        self._page_table[slot, : len(shared_pages)] = shared_pages
+        # A page is left for each request that will need another, or this one would be evicted again at once.
+        reserve = sum(PAGE * len(other.pages) < other.request.max_cached_tokens for other in self.running.values())
+        if not self._grow(running, len(running.prefill_tokens), reserve):
+            self.pages.free(shared_pages)
+            return None
+
+        del self.waiting[request]
+        self.running[request] = running
+        self._free_slots.pop()
+        self.counters.reused_tokens += running.num_prefilled
+        return running
+
+    def _grow(self, running: RunningRequest, num_tokens: int, reserve: int = 0) -> bool:
+        """Gives a request pages for `num_tokens` in all, if `reserve` more remain. Returns whether it has them."""
+        if num_tokens <= PAGE * len(running.pages):
             return True
-        if (new := self.pages.take(pages_for(length) - len(job.pages), spare)) is None:
+        new_pages = self.pages.allocate(pages_for(num_tokens) - len(running.pages), reserve)
+        if new_pages is None:
             return False
-        job.pages += new
-        self._table[job.row.slot, : len(job.pages)] = job.pages
+        running.pages += new_pages
+        self._page_table[running.row.slot, : len(running.pages)] = running.pages
         return True
 
     def _release(self, request: Request) -> None:
-        job = self.running.pop(request)
-        self.pages.release(job.pages)
-        self._free_slots.append(job.row.slot)
+        running = self.running.pop(request)
+        self.pages.free(running.pages)
+        self._free_slots.append(running.row.slot)
 
-    def _chunks(self) -> tuple[dict[Job, int], list[tuple[int, int]]]:
-        """The tokens to feed of each prompt, admitting more while there is room; and the rings that those need."""
-        chunks: dict[Job, int] = {}
-        begun, restores = [job for job in self.running.values() if job.prefilling], []
-        tokens, pages = self.sizes.prefill_tokens[-1], self.sizes.prompt_pages
-        for job in itertools.chain(begun, self._admissions(begun, restores)):
-            end = min(len(job.known), job.fed + tokens, pages * PAGE)
-            keys = self._keys[job.request]
-            whole = range(job.fed // PAGE + 1, min(end // PAGE, len(keys)) + 1)
-            end = next((n * PAGE for n in whole if self.pages.wants_prefix(keys, n)), end)
-            if end <= job.fed:
-                break
-            chunks[job], tokens, pages = end - job.fed, tokens - (end - job.fed), pages - pages_for(end)
-            if not tokens or len(chunks) == self.sizes.prompts:
-                break
-        return chunks, restores
+    def _fill_decode_part(self, plan: Plan, context_lens: dict[RunningRequest, int]) -> None:
+        steps = int(plan.steps)
+        for index, (running, context_len) in enumerate(context_lens.items()):
+            plan.decode.rows[index] = running.row._replace(end=context_len)
+            running.steps_in_flight += steps
+        slots = [running.row.slot for running in context_lens]
+        plan.decode.table[: len(slots)] = self._page_table[slots]
 
-    def _admissions(self, begun: list[Job], restores: list[tuple[int, int]]) -> Iterator[Job]:
-        """In order, but one whose prefix another is computing waits for that."""
-        coming = {key for job in begun for key in self._keys[job.request][job.fed // PAGE :]}
-        for request in list(itertools.islice(self.waiting, len(self._free_slots))):
-            keys = self._keys[request]
-            prefix = self.pages.longest_prefix(keys)
-            shared = prefix.pages if prefix else []
-            if not coming.isdisjoint(keys[len(shared) :]):
-                continue
-            # A hit starts one token early: that gives logits, and the drafter's last row depends on the next token.
-            row, fed = Row.of(request, self._free_slots[-1], PAGE * len(shared)), max(PAGE * len(shared) - 1, 0)
-            known = np.concatenate([request.prompt, np.array(request.tokens, np.int32)])
-            job = Job(request, row, self.pages.share(list(shared)), known, fed)
-            self._table[row.slot, : len(shared)] = shared
-            growing = sum(PAGE * len(other.pages) < other.request._end for other in self.running.values())
-            if not self._grow(job, len(known), spare=growing):
-                self.pages.release(shared)
-                return
-            self.waiting.remove(request)
-            self.running[request] = job
-            self._free_slots.pop()
-            self.counts["reused_tokens"] += fed
-            restores += [(prefix.slot, row.slot)] if prefix else []
-            coming.update(keys[len(shared) :])
-            yield job
-
-    def _feed(self, plan: Plan, chunks: dict[Job, int]) -> list[tuple[int, int]]:
-        """Fills in the plan's second part. Returns the rings to save after it."""
+    def _fill_prefill_part(self, plan: Plan, chunk_lens: dict[RunningRequest, int]) -> list[RingCopy]:
+        """Also caches the prefixes that end with a chunk. Returns the copies that those need after the step."""
         assert plan.prefill is not None and plan.tokens is not None
-        first, table, saves = 0, [], {}
-        for place, (job, count) in enumerate(chunks.items()):
-            past, end, keys = job.fed, job.fed + count, self._keys[job.request]
-            job.fed, job.in_flight = end, int(end == len(job.known))
-            plan.prefill.rows[place] = job.row._replace(past=past, end=end, samples=job.in_flight)
-            following = np.append(job.known[past + 1 : end + 1], -1)[:count]
-            plan.tokens[:, first : first + count] = job.known[past:end], following
-            first, table = first + count, table + job.pages[: pages_for(end)]
-            whole = end // PAGE
-            if end % PAGE == 0 and whole <= len(keys) and self.pages.wants_prefix(keys, whole):
-                saves[self.pages.keep_prefix(keys[whole - 1], job.pages[:whole])] = job.row.slot
-        plan.prefill.table[: len(table)] = table
-        self.counts["prefilled_tokens"] += first
-        return [(source, target) for target, source in saves.items()]
+        offset = 0
+        page_table = []
+        # By target, since a new prefix may take the slot of one that was cached earlier in this step.
+        saves: dict[int, RingCopy] = {}
+        for index, (running, chunk_len) in enumerate(chunk_lens.items()):
+            start = running.num_prefilled
+            end = start + chunk_len
+            running.num_prefilled = end
+            samples = 0 if running.is_prefilling else 1
+            running.steps_in_flight = samples
+            plan.prefill.rows[index] = running.row._replace(past=start, end=end, samples=samples)
+
+            next_tokens = np.append(running.prefill_tokens[start + 1 : end + 1], -1)[:chunk_len]
+            plan.tokens[0, offset : offset + chunk_len] = running.prefill_tokens[start:end]
+            plan.tokens[1, offset : offset + chunk_len] = next_tokens
+            offset += chunk_len
+            page_table += running.pages[: pages_for(end)]
+
+            hashes = self.requests[running.request]
+            whole_pages, remainder = divmod(end, PAGE)
+            if remainder == 0 and self.pages.should_cache(hashes, whole_pages):
+                target = self.pages.cache_prefix(hashes[whole_pages - 1], running.pages[:whole_pages])
+                saves[target] = RingCopy(running.row.slot, target)
+
+        plan.prefill.table[: len(page_table)] = page_table
+        self.counters.prefilled_tokens += offset
+        return list(saves.values())

@@ -11,50 +11,103 @@ from jaxtyping import Array, Float32, Int
 
 from dsv4_jax import _checks
 from dsv4_jax.cache.kv_cache import Cache
+from dsv4_jax.config.config import Config
 from dsv4_jax.inference import shapes
+from dsv4_jax.inference.prompts import check_vocabulary
 from dsv4_jax.model import Model, init_cache
 from dsv4_jax.text.tokenizer import Tokenizer
 
-_CHUNKS = 32, 256, 1024  # The logits of the longest take half a gigabyte.
+_CHUNK_SIZES = (32, 256, 1024)
+"""The tokens of one forward pass. With the release's vocabulary, the logits of the longest take half a gigabyte."""
+_MAX_EXPONENT = 700
+"""`math.exp` overflows a little above this."""
 
 
 class Score(NamedTuple):
+    """The fields are the keys of `dsv4 score --json`."""
+
     perplexity: float
     bits_per_byte: float
     tokens: int
+    """How many tokens were predicted."""
     bytes: int
+    """How many bytes of UTF-8 those stand for."""
 
 
-def score(model: Model, text: str, context: int | None = None) -> Score:
-    """Scores every token but the first. A text longer than `context` tokens is cut into runs of that length."""
-    tokenizer, most = Tokenizer(model), model.config.max_position_embeddings
-    context = _checks.integer("context", most if context is None else context, 1, most)
-    tokens = np.array(tokenizer.encode(text), np.int64)
+class TokenizedText(NamedTuple):
+    """A text to score. Every token but the first is predicted."""
+
+    tokens: Int[np.ndarray, " length"]
+    predicted_bytes: int
+    """The bytes of UTF-8 that the predicted tokens stand for."""
+
+
+def tokenize_for_scoring(text: str, tokenizer: Tokenizer, markers: bool) -> TokenizedText:
+    """Tokenizes a text as `Tokenizer.encode` does, and refuses one that leaves nothing to predict."""
+    tokens = tokenizer.encode(text, markers)
     if len(tokens) < 2:
         raise ValueError("the text is too short to score: it leaves no token to predict")
-    model._check_vocabulary(tokens, True)
+    predicted_bytes = len(text.encode()) - _unpredicted_bytes(text, tokens[0], tokenizer, markers)
+    return TokenizedText(np.array(tokens, np.int32), predicted_bytes)
 
-    nats = 0.0
-    for start in range(0, len(tokens) - 1, context):
-        run = tokens[start : start + context + 1]
-        cache = init_cache(model, 1, shapes.max_len(model, len(run) - 1))
-        size = next((size for size in _CHUNKS if size >= len(run) - 1), _CHUNKS[-1])
-        for first in range(0, len(run) - 1, size):
-            real = run[first : first + size + 1]
-            chunk = np.pad(real, (0, size + 1 - len(real)))[None]
-            loss, cache = _loss(model, chunk[:, :-1], np.array([len(real) - 1]), chunk[:, 1:], cache)
-            nats += float(loss)
+
+def checked_context(config: Config, context: int | None) -> int:
+    """Returns `context`, or for None the model's limit. Raises if it is past that."""
+    max_position = config.max_position_embeddings
+    return _checks.integer("context", max_position if context is None else context, 1, max_position)
+
+
+def score_tokens(model: Model, text: TokenizedText, context: int) -> Score:
+    """Measures how well a model predicts a text.
+
+    Args:
+        model: The model.
+        text: From `tokenize_for_scoring`.
+        context: The model starts afresh after so many tokens.
+
+    Returns:
+        The score.
+    """
+    check_vocabulary(text.tokens, model.config.vocab_size)
+    num_predicted = len(text.tokens) - 1
+    # Each window starts with the last token of the one before, so that every token is predicted once.
+    windows = (text.tokens[start : start + context + 1] for start in range(0, num_predicted, context))
+    nats = sum(_window_loss(model, window) for window in windows)
     if not math.isfinite(nats):
         raise ValueError("the logits are not finite: check the weights")
-    # The start token has no bytes. Without one, the first token's are not predicted.
-    unscored = tokenizer.decode(tokens[:1])
-    size = len(text.encode()) - (len(unscored.encode()) if text.startswith(unscored) else 1)
-    count = len(tokens) - 1
-    return Score(math.exp(min(nats / count, 700)), nats / math.log(2) / size, count, size)
+    return Score(
+        perplexity=math.exp(min(nats / num_predicted, _MAX_EXPONENT)),
+        bits_per_byte=nats / math.log(2) / text.predicted_bytes,
+        tokens=num_predicted,
+        bytes=text.predicted_bytes,
+    )
+
+
+def _unpredicted_bytes(text: str, first_token: int, tokenizer: Tokenizer, markers: bool) -> int:
+    """The bytes of the text that its first token stands for. A start token that was put before it stands for none."""
+    special = tokenizer.special_tokens.get(first_token)
+    if special is not None:
+        return len(special.encode()) if markers and text.startswith(special) else 0
+    first = tokenizer.decode([first_token])
+    return len(first.encode()) if text.startswith(first) else 1  # Else the token is a part of a character.
+
+
+def _window_loss(model: Model, tokens: Int[np.ndarray, " length"]) -> float:
+    """The summed cross-entropy, in nats, of all tokens but the first. They go through a KV cache in chunks."""
+    num_predicted = len(tokens) - 1
+    cache = init_cache(model, 1, shapes.padded_max_len(model, num_predicted))
+    chunk_size = next((size for size in _CHUNK_SIZES if size >= num_predicted), _CHUNK_SIZES[-1])
+    nats = 0.0
+    for start in range(0, num_predicted, chunk_size):
+        chunk = tokens[start : start + chunk_size + 1]
+        padded = np.pad(chunk, (0, chunk_size + 1 - len(chunk)))[None]
+        loss, cache = _chunk_loss(model, padded[:, :-1], np.array([len(chunk) - 1]), padded[:, 1:], cache)
+        nats += float(loss)
+    return nats
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def _loss(
+def _chunk_loss(
     model: Model,
     tokens: Int[np.ndarray, "1 s"],
     lengths: Int[np.ndarray, " 1"],
@@ -62,5 +115,6 @@ def _loss(
     cache: Cache,
 ) -> tuple[Float32[Array, ""], Cache]:
     logits, cache = model.extend(tokens, cache, lengths)
-    chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=2)[..., 0]
-    return -chosen.sum(where=jnp.arange(tokens.shape[1]) < lengths[:, None]), cache
+    logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=2)[..., 0]
+    token_mask = jnp.arange(tokens.shape[1]) < lengths[:, None]
+    return -logprobs.sum(where=token_mask), cache

@@ -12,93 +12,15 @@ import operator
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
 
-from dsv4_jax import _checks
 from dsv4_jax.checkpoint.source import Source
-from dsv4_jax.config.config import Config
 from dsv4_jax.model import Model
 from dsv4_jax.text import chat
-
-_BOUNDARY_TOKENS = (chat.START, chat.END)
-BYTES = len(_BOUNDARY_TOKENS) + 256
-"""The least size of a vocabulary."""
-_TOKENIZER_FILE = "tokenizer.json"
-_GENERATION_FILE = "generation_config.json"
-
-
-def files_of(model: Model) -> dict[str, bytes]:
-    """The tokenizer and the other small files of a model.
-
-    Args:
-        model: One with random weights has a tokenizer of bytes, if its vocabulary has room for one.
-
-    Returns:
-        The content of each file, by name.
-    """
-    if model._files is not None:
-        return dict(model._files.contents)
-    if model.config.vocab_size < BYTES:
-        return {}
-    return learn([], model.config.vocab_size)
-
-
-def learn(texts: Iterable[str], size: int, for_chat: bool = False) -> dict[str, bytes]:
-    """Learns a byte-level BPE, in which token 0 starts a text and token 1 ends it.
-
-    Args:
-        texts: What the merges are learnt from.
-        size: The most tokens of the vocabulary.
-        for_chat: Whether to keep room for the chat format's markers. They come last, and otherwise are added only if
-            the merges leave room.
-
-    Returns:
-        The content of each of the tokenizer's files, by name.
-    """
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=size - len(chat.MARKERS) if for_chat else size,
-        special_tokens=list(_BOUNDARY_TOKENS),
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    if tokenizer.get_vocab_size() + len(chat.MARKERS) <= size:
-        tokenizer.add_special_tokens(list(chat.MARKERS))
-    return {_TOKENIZER_FILE: tokenizer.to_str().encode()}
-
-
-def eos_ids(config: Config, files: Mapping[str, bytes]) -> tuple[int, ...]:
-    """The tokens that end generation.
-
-    Args:
-        config: The model's.
-        files: The checkpoint's small files, by name.
-
-    Returns:
-        The `eos_token_id` of config.json, and then those that generation_config.json adds.
-    """
-    try:
-        generation_config = json.loads(files.get(_GENERATION_FILE, b"{}"))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{_GENERATION_FILE} is not valid JSON: {error}") from None
-    if not isinstance(generation_config, dict):
-        raise ValueError(f"{_GENERATION_FILE} must hold a JSON object")
-
-    tokens = []
-    for listed in (config.eos_token_id, generation_config.get("eos_token_id")):
-        if isinstance(listed, list | tuple):
-            tokens.extend(listed)
-        elif listed is not None:
-            tokens.append(listed)
-    for token in tokens:  # The config has checked its own.
-        _checks.integer(f"eos_token_id in {_GENERATION_FILE}", token, 0, config.vocab_size - 1)
-    return tuple(dict.fromkeys(tokens))
+from dsv4_jax.text.vocabulary import TOKENIZER_FILE, TokenizerFiles
 
 
 class Tokenizer:
@@ -118,21 +40,23 @@ class Tokenizer:
         'def main('
     """
 
-    def __init__(self, model: Model | str | os.PathLike[str]) -> None:
-        config, files = _config_and_files(model)
-        if _TOKENIZER_FILE not in files:
-            raise ValueError(f"the model has no {_TOKENIZER_FILE}, so it takes token ids and no text")
+    def __init__(self, model: Model | str | os.PathLike[str] | TokenizerFiles) -> None:
+        files = _files_of(model)
+        config = files.config
+        if TOKENIZER_FILE not in files.contents:
+            raise ValueError(f"the model has no {TOKENIZER_FILE}, so it takes token ids and no text")
         try:
-            self._with_markers = tokenizers.Tokenizer.from_str(files[_TOKENIZER_FILE].decode("utf-8-sig"))
+            self._with_markers = tokenizers.Tokenizer.from_str(files.contents[TOKENIZER_FILE].decode("utf-8-sig"))
         except Exception as error:  # The library raises no narrower type.
-            raise ValueError(f"{_TOKENIZER_FILE} cannot be read: {error}") from None
+            raise ValueError(f"{TOKENIZER_FILE} cannot be read: {error}") from None
         self._with_markers.no_padding()
         self._with_markers.no_truncation()
         self._markers = self._with_markers.get_added_tokens_decoder()
+        # The markers that `decode` leaves out, and how they are spelled.
+        self.special_tokens = {token: marker.content for token, marker in self._markers.items() if marker.special}
 
-        has_bos = config.bos_token_id in self._markers and self._markers[config.bos_token_id].special
-        self.bos_id: int | None = config.bos_token_id if has_bos else None
-        self.eos_id: int | None = next(iter(eos_ids(config, files)), None)
+        self.bos_id: int | None = config.bos_token_id if config.bos_token_id in self.special_tokens else None
+        self.eos_id: int | None = next(iter(files.eos_ids()), None)
         self.vocab_size: int = self._with_markers.get_vocab_size()
         self._max_token_id = max(self.vocab_size, config.vocab_size) - 1
 
@@ -240,12 +164,20 @@ class Tokenizer:
             raise ValueError(f"this model was not made for chat: its tokenizer has no {marker}")
         return token
 
+    @functools.cached_property
+    def max_token_length(self) -> int:
+        """The most characters of a text that one token can stand for."""
+        return max(len(token) for token in self._with_markers.get_vocab())
+
     def _checked_ids(self, tokens: Iterable[int]) -> list[int]:
         try:
             ids = [operator.index(token) for token in tokens]
         except TypeError:
             raise ValueError(f"tokens must be one sequence of token ids, got {reprlib.repr(tokens)}") from None
-        return [_checks.integer("each token id", token, 0, self._max_token_id) for token in ids]
+        for token in ids:
+            if not 0 <= token <= self._max_token_id:
+                raise ValueError(f"each token id must be from 0 to {self._max_token_id}, got {token}")
+        return ids
 
     @functools.cached_property
     def _without_markers(self) -> tokenizers.Tokenizer:
@@ -257,18 +189,12 @@ class Tokenizer:
     def _marker_pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(re.escape(marker.content) for marker in self._markers.values()))
 
-    def _incremental(self) -> Callable[[int], str]:
-        """From one token after another to the text that it completes."""
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._with_markers, token) or ""
 
-
-def _config_and_files(model: Model | str | os.PathLike[str]) -> tuple[Config, dict[str, bytes]]:
+def _files_of(model: Model | str | os.PathLike[str] | TokenizerFiles) -> TokenizerFiles:
+    if isinstance(model, TokenizerFiles):
+        return model
     if isinstance(model, Model):
-        return model.config, files_of(model)
-    if not isinstance(model, str | os.PathLike):
-        raise ValueError(f"Tokenizer takes a Model, a checkpoint's folder or a hub id, got {type(model).__name__}")
-    source = Source(model)
-    config = source.config()
-    paths = {name: source.find(name) for name in (_TOKENIZER_FILE, _GENERATION_FILE)}
-    return config, {name: path.read_bytes() for name, path in paths.items() if path}
+        return TokenizerFiles.of_model(model)
+    if isinstance(model, str | os.PathLike):
+        return TokenizerFiles.of_checkpoint(Source(model))
+    raise ValueError(f"Tokenizer takes a Model, a checkpoint's folder or a hub id, got {type(model).__name__}")

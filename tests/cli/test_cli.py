@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,8 +9,12 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.bench import measure
-from dsv4_jax.cli import bench
+from dsv4_jax.cli import bench, options
+from dsv4_jax.ops import dispatch
+from dsv4_jax.quant import numerics
 from tests.helpers import edit_json
+from tests.inference.engines import scripted
+from tests.text.byte_tokenizers import ANSWER, END, START, THINK, USER, spelled
 
 TEXT = "Größe 1\n<｜end▁of▁sentence｜> [b]x\n"
 
@@ -56,6 +61,7 @@ def test_score(run, saved, model, tmp_path, context):
 def test_errors_are_one_line(run, folder, tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "wide").write_text("text", encoding="utf-16")
+    (tmp_path / "no_bom").write_text("text", encoding="utf-16-le")
     for arguments, message in [
         (("generate",), "give a prompt"),
         (("generate", folder("tiny")), "pass it with --model"),
@@ -67,7 +73,15 @@ def test_errors_are_one_line(run, folder, tmp_path):
         (("score", tmp_path / "absent"), "absent"),
         (("generate", "Hi", "--think"), "need --chat"),
         (("generate", "Hi", "--chat"), "not made for chat"),
-        (("generate", "Hi", "--index-format", "int8"), "index_format"),
+        (("score", tmp_path / "no_bom"), "no_bom is not UTF-8 text (a NUL"),
+        (("generate", "--prompt-file", tmp_path / "no_bom"), "no_bom is not UTF-8 text (a NUL"),
+        (("score", tmp_path), "is a folder"),
+        (("generate", "Hi", "--chat", "--markers"), "does not go with --chat"),
+        (("generate", "Hi", "--revision", "main"), "--revision needs --model"),
+        (("score", __file__, "--model", "demo", "--revision", "main"), "a revision is for a hub id"),
+        (("generate", "Hi", "--lora", tmp_path / "absent"), "--lora: there is no file or folder"),
+        (("generate", "Hi", "--mesh", "data=1", "--coordinator", "no-port"), "takes HOST:PORT or auto"),
+        (("generate", "Hi", "--mesh", "data=1,data=2"), "--mesh takes sizes"),
         (("bench", "other"), "attention_prefill"),
     ]:
         code, out, _ = run(*arguments)
@@ -79,6 +93,109 @@ def test_chat(run, saved, model):
     want = dsv4.generate(model, [tokenizer.encode_chat(messages, thinking=True)], 5)[0]
     result = json.loads(run("generate", "Hi", "-n", 5, "--chat", "--think", "--system", "S", "--json", *saved)[1])
     assert (result["tokens"], result["reasoning"], result["answer"]) == (want, tokenizer.decode(want), "")
+
+
+@pytest.fixture
+def saying(model, tmp_path):
+    """The flags of a checkpoint that follows each of some tokens with the next."""
+
+    def saying(tokens, is_special=True):
+        dsv4.save(scripted(model, tokens), tmp_path / "scripted")
+        file = tmp_path / "scripted/tokenizer.json"
+        added = json.loads(file.read_text())["added_tokens"]
+        edit_json(file, added_tokens=added[:2] + [token | {"special": is_special} for token in added[2:]])
+        return "--model", tmp_path / "scripted"
+
+    return saying
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_with_reasoning_stop_strings_apply_to_the_answer(run, saying, is_special):
+    script = [THINK, *spelled("a;b"), ANSWER, *spelled("42.x"), END]
+    command = "generate", "Hi", "--chat", "--think", *saying(script, is_special), "--stop", ";"
+    assert run(*command) == (0, "42.x\n", "a;b\n")
+    result = json.loads(run(*command, "--stop", ".", "--json")[1])
+    assert (result["reasoning"], result["answer"], result["tokens"]) == ("a;b", "42", script[1:-2])
+    assert run(*command, "-n", 2) == (0, "\n", "a;\n")
+
+
+def test_markers_make_a_formatted_text_tokens(run, saying, tmp_path):
+    flags = saying([START, USER, *spelled("ok"), END])
+    formatted = "<｜begin▁of▁sentence｜><｜User｜>"
+    result = json.loads(run("generate", formatted, "--markers", "--json", *flags)[1])
+    assert (result["prompt_tokens"], result["text"]) == (2, "ok")
+    result = json.loads(run("generate", formatted, "-n", 1, "--json", *flags)[1])
+    assert result["prompt_tokens"] == 1 + len(formatted.encode())
+
+    (tmp_path / "text").write_text(formatted + "ok", encoding="utf-8")
+    result = json.loads(run("score", tmp_path / "text", "--markers", "--json", *flags)[1])
+    assert (result["tokens"], result["bytes"]) == (3, len("<｜User｜>ok".encode()))
+    assert result["perplexity"] == pytest.approx(1, abs=1e-3)
+
+
+def test_the_numerics_are_the_checkpoints_own_by_default(run, saved):
+    command = "generate", "Hi", "-n", 3, "--json"
+    assert run(*command, *saved[:2]) == run(*command, *saved)
+
+
+def test_a_prompt_that_is_too_long_for_a_file_name(run):
+    code, out, _ = run(
+        "generate", "語" * 100, "-n", 0, "--json", "--preset", "tiny", "--layers", 1, "--numerics", "exact"
+    )
+    assert (code, json.loads(out)["prompt_tokens"]) == (0, 301)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(10**6, "passes max_position_embeddings = 2048"), (20 * 10**6, "limit of 16,777,216 bytes")]
+)
+def test_a_huge_prompt_is_refused_before_it_is_tokenized_or_a_model_loaded(run, tmp_path, monkeypatch, size, message):
+    monkeypatch.delattr(dsv4.Tokenizer, "encode_batch")
+    monkeypatch.delattr(dsv4, "load")
+    (tmp_path / "prompt").write_bytes(b"x" * size)
+    assert message in run("generate", "--prompt-file", tmp_path / "prompt")[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [(("generate", "--index-format", "int8"), "'fnuz'"), (("score",), "file"), (("generate", "--top"), "--top")],
+)
+def test_a_wrong_command_line_is_one_line(run, arguments, named):
+    code, out, err = run(*arguments)
+    assert (code, out, err.count("\n"), named in err.lower()) == (2, "", 1, True), err
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError("Unable to allocate"),
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nBufferAssignment stats"),
+        RuntimeError("Unable to initialize backend 'cuda'"),
+        OSError("two\nlines"),
+    ],
+)
+def test_a_failure_of_the_environment_is_one_line(run, monkeypatch, error):
+    monkeypatch.setattr(dsv4, "load", mock.Mock(side_effect=error))
+    code, _, _ = run("generate", "Hi")
+    assert str(error).splitlines()[0] in code and "\n" not in code
+
+
+def test_a_bug_keeps_its_traceback(run, monkeypatch):
+    monkeypatch.setattr(dsv4, "load", mock.Mock(side_effect=RuntimeError("a bug")))
+    with pytest.raises(RuntimeError, match="a bug"):
+        run("generate", "Hi")
+
+
+@pytest.mark.parametrize("arguments", [(), ("generate", "--help"), ("train", "--help")])
+def test_help_gives_flags_no_type(run, arguments):
+    code, out, _ = run(*arguments)
+    assert (code, "Usage" in out, "bool" in out) == (0, True, False)
+
+
+def test_the_choices_are_the_librarys():
+    assert set(options.NumericsName) == set(numerics.MODES)
+    assert set(options.IndexFormatName) == set(numerics.INDEX_FORMATS)
+    assert set(options.BackendName) == set(dispatch.BACKENDS)
+    assert all(dsv4.Config.preset(name) for name in options.PresetName)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from unittest import mock
 
@@ -10,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.inference import step
@@ -18,37 +16,9 @@ from dsv4_jax.model import logits_of
 from dsv4_jax.ops.rope import Rotation, frequencies
 from dsv4_jax.runtime import metadata as batches
 from tests.helpers import random_tokens
-from tests.training import small
+from tests.inference.engines import CONFIG, LENGTH, engine_of, model_of
 
 pytestmark = pytest.mark.usefixtures("optimized")
-
-CONFIG = dataclasses.replace(
-    small.CONFIG, num_hidden_layers=2, compress_ratios=(4, 128, 0), sliding_window=20, index_n_heads=16
-)
-LENGTH = 448
-SIZES = {"max_requests": 16, "max_len": LENGTH, "cache_tokens": 48 * 128, "chunk_tokens": 192, "prefixes": 3}
-
-
-@functools.cache
-def model_of(numerics="exact", seed=0):
-    return _draw(numerics)(seed)
-
-
-@functools.cache
-def _draw(numerics):
-    return jax.jit(lambda seed: dsv4.Model(CONFIG, rngs=nnx.Rngs(jax.random.key(seed)), numerics=numerics))
-
-
-def engine_of(numerics="exact"):
-    """Unwritten rows hold NaN, so that reading one shows."""
-    engine = dsv4.Engine(model_of(numerics), draft_tokens=3, **SIZES)
-
-    def poison(x):
-        return jnp.full_like(x, jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else np.uint8(255).astype(x.dtype))
-
-    engine._layers, drafter = jax.tree.map(poison, (engine._layers, engine._slots.drafter))
-    engine._slots = engine._slots._replace(drafter=drafter)
-    return engine
 
 
 def alone(prompt, **settings):
@@ -89,10 +59,10 @@ def distance(request, model, **settings):
 def random_traffic(engine, seed, count):
     """Prompts that share stems and end close to the ends of pages, which come, and some go, at random."""
     rng, stems, requests = np.random.default_rng(seed), random_tokens(3, 300, seed=seed), {}
-    pages, withheld = engine._scheduler.pages, []
+    pages, withheld = engine.scheduler.pages, []
     while len(requests) < count or engine.busy or withheld:
         if rng.random() < 0.1:  # For a while the pages run out.
-            withheld = pages.release(withheld) if withheld else pages.take(pages.count - pages.in_use())
+            withheld = pages.free(withheld) if withheld else pages.allocate(pages.num_available())
         for _ in range(min(rng.choice([0, 0, 1, 6]) if requests else 16, count - len(requests))):
             stem = stems[rng.integers(3), : rng.choice([0, 3, 110, 120, 128, 250, 256, 258])]
             prompt = np.append(stem, rng.integers(2, 256, max(rng.choice([0, 1, 5]), int(not len(stem)))))
@@ -112,7 +82,7 @@ def random_traffic(engine, seed, count):
     stats = engine.stats
     assert stats.free_pages + stats.prefix_pages == stats.pages
     engine.clear_prefixes()
-    assert engine.stats.free_pages == stats.pages == len(set(engine._scheduler.pages.free))
+    assert engine.stats.free_pages == stats.pages == len(set(engine.scheduler.pages.free_pages))
     assert stats.evictions and stats.reused_tokens and 0 < stats.accepted < stats.drafted
     assert {request.finish_reason for request in requests} == {"stop", "length", "cancelled"}
     return requests
@@ -138,9 +108,9 @@ def test_on_the_packed_cache_log_probabilities_are_those_of_one_pass():
 def first_drafts(engine, prompt, **settings):
     """A request with its first token, and the drafts that follow it."""
     request = engine.submit(prompt, 20, **settings)
-    while request not in engine._scheduler.running or engine._scheduler.running[request].prefilling:
+    while request not in engine.scheduler.running or engine.scheduler.running[request].is_prefilling:
         engine.step()
-    drafts = np.asarray(engine._slots.pending)[engine._scheduler.running[request].row.slot, 1:].tolist()
+    drafts = np.asarray(engine.runner.decode_state.pending)[engine.scheduler.running[request].row.slot, 1:].tolist()
     engine.run()
     return request, drafts
 
@@ -173,7 +143,7 @@ def test_later_drafts_come_from_the_drafters_own_streams():
 def test_samples_with_drafts_have_the_models_distribution():
     """Under it, the share of the probability that lies below a sample, in any fixed order, is uniform."""
     engine, rng, places = engine_of(), np.random.default_rng(0), []
-    requests = [engine.submit([5, 6], 60, 1.5, stop_tokens=()) for _ in range(48)]
+    requests = [engine.submit([5, 6], 60, 1.5, seed=seed, stop_tokens=()) for seed in range(48)]
     engine.run()
     for request in requests:
         p = np.asarray(jax.nn.softmax(next(whole(request, model_of()))[:60] / 1.5))
@@ -211,7 +181,7 @@ def test_bursts_take_fewer_calls_and_still_hand_out_each_step():
     for burst in (1, 8):
         engine = dsv4.Engine(model_of(), max_requests=1, max_len=LENGTH, prefixes=0, chunk_tokens=255, burst=burst)
         request = engine.submit([5, 6], 61, 1.0, seed=0, stop_tokens=())
-        with mock.patch.object(engine, "_launch", wraps=engine._launch) as launch:
+        with mock.patch.object(engine.runner, "launch", wraps=engine.runner.launch) as launch:
             while engine.busy:
                 before = len(request.tokens)
                 assert len(engine.step()) == len(request.tokens) - before
@@ -244,7 +214,7 @@ def test_new_weights_compile_nothing_and_reach_running_requests(caplog):
         function.clear_cache()
     engine.warm_up()
     with nothing_compiles(caplog):
-        running = engine.submit(prompt, 30, 1, top_p=0.5, stop_tokens=())
+        running = engine.submit(prompt, 30, 1, top_p=0.5, seed=0, stop_tokens=())
         while len(running.tokens) < 5:
             engine.step()
         old = len(running.tokens)
@@ -275,6 +245,11 @@ def test_what_can_never_run_is_refused_at_once():
         (lambda: engine.submit([]), "the prompt"),
         (lambda: engine.submit([384]), "token 384"),
         (lambda: engine.submit([1], stop=[""]), "stop must"),
+        (lambda: engine.submit([1], stop=5), "stop must"),
+        (lambda: engine.submit([1], stop_tokens="."), "text goes in stop"),
+        (lambda: engine.submit([1], stop_tokens=384), "each of stop_tokens"),
+        (lambda: engine.submit("x" * 10**8), "100,000,000 characters, .* passes max_len = 300"),
+        (lambda: dsv4.Engine("demo"), "expected a Model, got str: dsv4.load"),
         (lambda: engine.cancel(engine_of().submit([1])), "of this engine"),
         (lambda: dsv4.Engine(model_of(), draft_tokens=5), "draft_tokens"),
         (lambda: dsv4.Engine(model_of(), cache_tokens=2**31 - 128), r"needs [\d.]+ GB"),

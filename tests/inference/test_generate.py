@@ -9,6 +9,7 @@ import dsv4_jax as dsv4
 from dsv4_jax.inference.plan import Plan, Sizes
 from dsv4_jax.inference.sampling import sample
 from tests.helpers import random_tokens
+from tests.inference.engines import scripted
 
 PROMPTS = [random_tokens(n, seed=n).tolist() for n in (1, 40, 7)]
 
@@ -26,11 +27,13 @@ def test_greedy_tokens_are_the_forward_passes_best(model):
         assert row == want[len(prompt) - 1 :][:9].tolist()
 
 
-def test_a_row_stops_at_eos_and_includes_it(model, monkeypatch):
-    free = dsv4.generate(model, PROMPTS, max_new_tokens=9)
-    monkeypatch.setattr(dsv4.Config, "_stop_tokens", (eos := free[1][3],))
-    want = [row[: row.index(eos) + 1] if eos in row else row for row in free]
-    assert dsv4.generate(model, PROMPTS, max_new_tokens=9) == want
+def test_a_row_stops_at_the_eos_of_either_config_and_includes_it(model, copy):
+    def continued(model):
+        return dsv4.generate(scripted(model, [10, 11, 12, 13, 1, 14]), [[10], [12], [13]], max_new_tokens=9)
+
+    assert continued(model) == [[11, 12, 13, 1], [13, 1], [1]]
+    (copy / "generation_config.json").write_text('{"eos_token_id": [1, 12]}')
+    assert continued(dsv4.load(copy, "exact", layers=2)) == [[11, 12], [13, 1], [1]]
 
 
 def test_a_seed_repeats_and_rows_differ(model):
@@ -40,6 +43,7 @@ def test_a_seed_repeats_and_rows_differ(model):
     first = run(1, [PROMPTS[2]] * 2)
     assert first[0] == run(1, PROMPTS)[0] != run(2, PROMPTS)[0]
     assert first[0] != first[1]
+    assert run(None, PROMPTS) != run(None, PROMPTS)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,9 @@ def test_few_shapes():
     [
         ({"prompts": [[1], []]}, "prompt 1"),
         ({"prompts": [1, 2]}, "prompt 0"),
-        ({"prompts": ["text"]}, "prompt 0"),
+        ({"prompts": ["text"]}, "no tokenizer.json"),
+        ({"prompts": "text"}, "a list of prompts"),
+        ({"model": "demo"}, "expected a Model, got str: dsv4.load"),
         ({"prompts": [[256]]}, "token 256"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
         ({"max_new_tokens": 5120}, "max_position_embeddings"),
@@ -83,7 +89,7 @@ def test_few_shapes():
 )
 def test_bad_arguments_are_named(model, arguments, message):
     with pytest.raises(ValueError, match=message):
-        dsv4.generate(model, **{"prompts": [[1]], **arguments})
+        dsv4.generate(**{"model": model, "prompts": [[1]], **arguments})
 
 
 def test_nothing_to_do(model):

@@ -64,7 +64,10 @@ def test_logits_losses_and_gradients(mesh):
 @functools.cache
 def generated(mesh):
     engine = dsv4.Engine(model_on(mesh), max_requests=3, max_len=256, draft_tokens=1, chunk_tokens=100, prefixes=1)
-    requests = [engine.submit(TOKENS[row, :length], 9, 2.0) for row, length in ((0, 1), (1, 133), (1, 131), (2, 122))]
+    requests = [
+        engine.submit(TOKENS[row, :length], 9, 2.0, seed=length)
+        for row, length in ((0, 1), (1, 133), (1, 131), (2, 122))
+    ]
     engine.run()
     return [request.tokens for request in requests], engine.stats
 

@@ -1,22 +1,29 @@
-"""Tokenizers of bytes, on a model without weights."""
+"""Tokenizers of bytes, which need no model."""
 
 import functools
 
-import jax
 import tokenizers
-from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.model import Files
-from dsv4_jax.text.tokenizer import learn
+from dsv4_jax.text.vocabulary import TokenizerFiles, learn
 
 START, END, USER, ASSISTANT, THINK, ANSWER = 0, 1, 258, 259, 260, 261
 MARKERS = ("<｜User｜>", "<｜Assistant｜>", "<think>", "</think>")
 
 
+@functools.cache
+def _serialized():
+    return learn([], 258)["tokenizer.json"].decode()
+
+
 def byte_tokenizer():
     """Has the start and end tokens and the 256 bytes."""
-    return tokenizers.Tokenizer.from_str(learn([], 258)["tokenizer.json"].decode())
+    return tokenizers.Tokenizer.from_str(_serialized())
+
+
+def tokenizer_of(inner):
+    """Ours, around one of the library's."""
+    return dsv4.Tokenizer(TokenizerFiles(dsv4.Config.preset("tiny"), {"tokenizer.json": inner.to_str().encode()}))
 
 
 @functools.cache
@@ -24,9 +31,7 @@ def tokenizer_with(markers=MARKERS):
     """As in the release, the markers are added tokens that are not special."""
     inner = byte_tokenizer()
     inner.add_tokens(list(markers))
-    model = jax.eval_shape(lambda: dsv4.Model(dsv4.Config.preset("tiny").first_layers(1), rngs=nnx.Rngs(0)))
-    model._files = Files((("tokenizer.json", inner.to_str().encode()),))
-    return dsv4.Tokenizer(model)
+    return tokenizer_of(inner)
 
 
 def spelled(text):

@@ -6,7 +6,7 @@ import pytest
 
 import dsv4_jax as dsv4
 from dsv4_jax.text.files import read_text
-from dsv4_jax.text.tokenizer import eos_ids
+from dsv4_jax.text.vocabulary import TokenizerFiles
 from tests.text.byte_tokenizers import ANSWER, ASSISTANT, END, START, USER, spelled, tokenizer_with
 
 FORMATTED = "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>Yo<｜end▁of▁sentence｜>"
@@ -56,7 +56,8 @@ def test_decode_names_what_is_no_token(tokens, message):
 
 def test_generation_config_adds_end_tokens():
     def of(content):
-        return eos_ids(dsv4.Config.preset("tiny"), {"generation_config.json": json.dumps(content).encode()})
+        files = {"generation_config.json": json.dumps(content).encode()}
+        return TokenizerFiles(dsv4.Config.preset("tiny"), files).eos_ids()
 
     assert of({"eos_token_id": [12, 1]}) == of({"eos_token_id": 12}) == (1, 12)
     assert of({"eos_token_id": None}) == (1,)

@@ -1,0 +1,171 @@
+"""The engine's side on the device: it holds the weights and the KV cache, and launches the steps of step.py."""
+
+import concurrent.futures
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dsv4_jax import _checks, _device
+from dsv4_jax.cache.kv_cache import PAGE
+from dsv4_jax.inference import step
+from dsv4_jax.inference.pages import pages_for
+from dsv4_jax.inference.plan import Plan, Sizes
+from dsv4_jax.inference.scheduler import RingCopy, SchedulerOutput
+from dsv4_jax.model import Model
+from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.parallel.processes import least
+from dsv4_jax.runtime.offload import placement
+
+_NO_COPY = RingCopy(-1, -1)
+
+
+class ModelRunner:
+    """Runs what the scheduler plans.
+
+    Every launch donates the KV cache and the decode state. If one is interrupted, call `reset`.
+
+    Args:
+        model: The model.
+        sizes: The engine's.
+        num_pages: The pages of the KV cache.
+
+    Attributes:
+        kv_cache: The state of each layer.
+        decode_state: What each running request carries from step to step, besides the KV cache.
+    """
+
+    def __init__(self, model: Model, sizes: Sizes, num_pages: int) -> None:
+        self.sizes = sizes
+        self._spec = model.spec
+        self._num_pages = num_pages
+        self._is_offloaded = placement.host_bytes(model.layers) > 0
+        self.weights, self._structure = _flatten(model)
+        self._allocate()
+
+    def launch(self, scheduled: SchedulerOutput) -> step.Results:
+        """Starts one call of the device, and does not wait for it. Returns its results, on their way to the host."""
+        self._copy_rings(scheduled.restores)
+        results = self._run(scheduled.plan)
+        self._copy_rings(scheduled.saves)
+        return jax.copy_to_host_async(results)
+
+    def reset(self) -> None:
+        """Replaces the KV cache and the decode state, which may have been donated, by empty ones."""
+        # A traceback may still refer to the old arrays, and the device may lack room for both.
+        for array in jax.tree.leaves((self.kv_cache, self.decode_state)):
+            if not array.is_deleted():
+                array.delete()
+        self._allocate()
+
+    def compatible_weights(self, model: Model) -> list[jax.Array]:
+        """The weights of `model`, which can replace `weights` with nothing compiled. Raises if they cannot."""
+        weights, structure = _flatten(model)
+        if structure != self._structure or list(map(jax.typeof, weights)) != list(map(jax.typeof, self.weights)):
+            raise ValueError(
+                "the new model must have the engine's config, numerics, backend, adapters and offload, and hold each "
+                "weight in the same type: for an engine on packed weights, pass a merged model through dsv4.pack"
+            )
+        return weights
+
+    def warm_up(self) -> None:
+        """Compiles every shape of step, in parallel."""
+        plans = self.empty_plans()[::-1]  # The largest takes longest, so it starts first.
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            compilations = [pool.submit(self.lower(plan).compile) for plan in plans if not self._runs_eagerly(plan)]
+            for plan in plans:
+                if self._runs_eagerly(plan):
+                    self._run(plan)
+            for compilation in compilations:
+                compilation.result()
+        if self.sizes.prefixes:
+            self._copy_rings([_NO_COPY])
+
+    def empty_plans(self) -> list[Plan]:
+        """A plan of each shape, all padding: those without prompts and then those with, each from the least."""
+        decode_plans = [Plan.empty(self.sizes, rows, 0) for rows in self.sizes.decode_rows]
+        mixed_plans = [Plan.empty(self.sizes, 0, tokens) for tokens in self.sizes.prefill_tokens]
+        return decode_plans + mixed_plans
+
+    def lower(self, plan: Plan) -> jax.stages.Lowered:
+        """The program for plans of this shape."""
+        return step.program_for(plan).lower(*self._arguments(plan))
+
+    def _allocate(self) -> None:
+        empty = step.empty(self._spec, self.sizes, self._num_pages)
+        self.kv_cache, self.decode_state = placement.commit_to_devices(empty, self.weights)
+
+    def _runs_eagerly(self, plan: Plan) -> bool:
+        """Prefill with offloaded experts runs layer by layer outside `jit`, so that copies overlap with kernels."""
+        return self._is_offloaded and plan.prefill is not None
+
+    def _arguments(self, plan: Plan) -> tuple[Any, ...]:
+        device_plan = replicate(jax.tree.map(np.asarray, plan), self._spec.mesh)
+        return self._structure, self.sizes, self.weights, self.kv_cache, self.decode_state, device_plan
+
+    def _run(self, plan: Plan) -> step.Results:
+        program = step.layer_by_layer if self._runs_eagerly(plan) else step.program_for(plan)
+        self.kv_cache, self.decode_state, results = program(*self._arguments(plan))
+        return results
+
+    def _copy_rings(self, copies: list[RingCopy]) -> None:
+        if not copies:
+            return
+        padded = copies + [_NO_COPY] * (self.sizes.prompts - len(copies))  # One shape, so one compilation.
+        state = (self.kv_cache, self.decode_state)
+        self.kv_cache, self.decode_state = step.copy_rings(self.sizes, state, np.array(padded, np.int32).T)
+
+
+def choose_num_pages(model: Model, sizes: Sizes, cache_tokens: int | None) -> int:
+    """Sizes the KV cache, and refuses one that does not fit the device.
+
+    Args:
+        model: The model.
+        sizes: The engine's.
+        cache_tokens: As for `Engine`.
+
+    Returns:
+        The number of pages.
+    """
+
+    def cache_bytes(num_pages: int) -> int:
+        return _device.bytes_of(step.empty.eval_shape(model.spec, sizes, num_pages))
+
+    pages_per_request = pages_for(sizes.max_len)
+    if sizes.requests * pages_per_request * PAGE >= 2**31:
+        raise ValueError(f"max_requests × max_len must be below 2^31, got {sizes.requests} × {sizes.max_len}")
+    page_bytes = cache_bytes(2) - cache_bytes(1)
+    ring_bytes = cache_bytes(1) - page_bytes
+
+    if cache_tokens is None:
+        budget = max(_device.free_memory() // 2 - ring_bytes, 1)
+        # A model without compressed layers has pages of no size.
+        affordable = least(min(budget // max(page_bytes, 1), 2**30), model.spec.mesh)
+        # Down to a power of two, so that the shapes do not follow the free memory.
+        affordable = 2 ** affordable.bit_length() // 2
+        num_pages = min(sizes.requests * pages_per_request, max(pages_per_request, affordable))
+    else:
+        num_pages = pages_for(_checks.integer("cache_tokens", cache_tokens, 1, 2**31 - PAGE))
+    _device.fits_device(
+        f"a cache for {sizes.requests} requests and {num_pages * PAGE} tokens",
+        ring_bytes + num_pages * page_bytes,
+        "lower max_requests, max_len or cache_tokens",
+    )
+    return num_pages
+
+
+def _flatten(model: Model) -> tuple[list[jax.Array], Hashable]:
+    """Flattening a model takes longer than a step, so it is done once, and the step takes the leaves."""
+    model = placement.commit_to_devices(jax.tree.map(jnp.asarray, model), model)
+    model._files = None  # Another tokenizer is no reason to compile.
+    weights, structure = jax.tree.flatten(model)
+    return weights, _intern(structure)
+
+
+@functools.lru_cache(64)
+def _intern(structure: Hashable) -> Hashable:
+    """`jit` compares its static arguments at each call, which is quick only for the very object that it has."""
+    return structure

@@ -1,0 +1,99 @@
+"""Turns a request's tokens into text as they arrive, and finds its stop strings."""
+
+import itertools
+from typing import NamedTuple
+
+from dsv4_jax.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+"""What decoding gives for a character whose last bytes are in a later token."""
+
+
+class _Decoding(NamedTuple):
+    """A token may end inside a character, and may decode differently at the start of a text than after another."""
+
+    context: tuple[int, ...] = ()
+    """The latest tokens whose text is complete."""
+    pending: tuple[int, ...] = ()
+    """The tokens after those, which end inside a character."""
+    num_emitted: int = 0
+    """How many characters of the text of both have been given out."""
+
+
+class _Unreleased(NamedTuple):
+    """The end of what the model wrote, special tokens included, that may still turn out to be a stop string."""
+
+    text: str = ""
+    visible: tuple[bool, ...] = ()
+    """For each character, whether it belongs to the request's text. Those of special tokens do not."""
+
+
+class Detokenized(NamedTuple):
+    """The text of a request's first tokens. It is immutable, so an interrupt cannot leave it half updated."""
+
+    awaited_token: int | None = None
+    """Stop strings apply only after this token, which has not come yet."""
+    num_tokens: int = 0
+    text: str = ""
+    """Without special tokens, and without what may yet become a stop string. So it only grows."""
+    stopped: bool = False
+    """Whether a stop string is complete. `text` then ends before it."""
+    decoding: _Decoding = _Decoding()
+    unreleased: _Unreleased = _Unreleased()
+
+
+def detokenize_next(state: Detokenized, token: int, tokenizer: Tokenizer, stop: tuple[str, ...]) -> Detokenized:
+    """Takes one more token.
+
+    Args:
+        state: What came of the tokens before it.
+        token: The token.
+        tokenizer: The model's.
+        stop: The stop strings. They match all that the model wrote, with special tokens spelled out.
+
+    Returns:
+        The state after the token.
+    """
+    special = tokenizer.special_tokens.get(token)
+    if special is None:
+        piece, decoding = _decode_next(state.decoding, token, tokenizer)
+    else:
+        piece = special
+        decoding = state.decoding
+    written = state.unreleased.text + piece
+    visible = state.unreleased.visible + (special is None,) * len(piece)
+
+    active_stop = stop if state.awaited_token is None else ()
+    matches = [written.find(string) for string in active_stop if string in written]
+    num_released = min(matches) if matches else _start_of_partial_match(written, active_stop)
+    return Detokenized(
+        awaited_token=None if token == state.awaited_token else state.awaited_token,
+        num_tokens=state.num_tokens + 1,
+        text=state.text + "".join(itertools.compress(written[:num_released], visible)),
+        stopped=bool(matches),
+        decoding=decoding,
+        unreleased=_Unreleased(written[num_released:], visible[num_released:]),
+    )
+
+
+def _decode_next(state: _Decoding, token: int, tokenizer: Tokenizer) -> tuple[str, _Decoding]:
+    """Returns the characters that `token` completes, and the state after it.
+
+    The library's `DecodeStream` holds all of a token back if it ends inside a character, and so would find a stop
+    string in that token too late.
+    """
+    pending = (*state.pending, token)
+    text = tokenizer.decode((*state.context, *pending))
+    complete = text.rstrip(_INCOMPLETE)
+    piece = complete[state.num_emitted :]
+    if complete != text:
+        return piece, _Decoding(state.context, pending, state.num_emitted + len(piece))
+    return piece, _Decoding(context=pending, num_emitted=len(tokenizer.decode(pending)))
+
+
+def _start_of_partial_match(text: str, stop: tuple[str, ...]) -> int:
+    """Where the longest end of `text` starts that a stop string begins with. Without one, the length of `text`."""
+    for start in range(len(text)):
+        if any(string.startswith(text[start:]) for string in stop):
+            return start
+    return len(text)

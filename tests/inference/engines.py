@@ -1,0 +1,53 @@
+"""The one model and the one shape of engine that the engine's tests share, so that they compile once."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import dsv4_jax as dsv4
+from tests.training import small
+
+CONFIG = dataclasses.replace(
+    small.CONFIG, num_hidden_layers=2, compress_ratios=(4, 128, 0), sliding_window=20, index_n_heads=16
+)
+LENGTH = 448
+SIZES = {"max_requests": 16, "max_len": LENGTH, "cache_tokens": 48 * 128, "chunk_tokens": 192, "prefixes": 3}
+
+
+@functools.cache
+def model_of(numerics="exact", seed=0):
+    return _draw(numerics)(seed)
+
+
+@functools.cache
+def _draw(numerics):
+    return jax.jit(lambda seed: dsv4.Model(CONFIG, rngs=nnx.Rngs(jax.random.key(seed)), numerics=numerics))
+
+
+def engine_of(numerics="exact"):
+    """Unwritten rows hold NaN, so that reading one shows."""
+    engine = dsv4.Engine(model_of(numerics), draft_tokens=3, **SIZES)
+
+    def poison(x):
+        return jnp.full_like(x, jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else np.uint8(255).astype(x.dtype))
+
+    runner = engine.runner
+    runner.kv_cache = jax.tree.map(poison, runner.kv_cache)
+    runner.decode_state = runner.decode_state._replace(drafter=jax.tree.map(poison, runner.decode_state.drafter))
+    return engine
+
+
+def scripted(model, tokens):
+    """A copy of `model` that follows each of `tokens` with the next, whatever came before. They must all differ."""
+    assert len(set(tokens)) == len(tokens)
+    model = jax.tree.map(lambda x: x, model)
+    directions = np.random.default_rng(0).normal(size=model.embed.weight.shape).astype(np.float32)
+    head = np.zeros_like(directions)
+    head[tokens[1:]] = directions[tokens[:-1]]
+    model.embed.weight.set_value(jnp.asarray(1e3 * directions))  # It drowns what the layers add.
+    model.head.weight.set_value(jnp.asarray(head))
+    return model
