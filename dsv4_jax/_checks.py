@@ -1,18 +1,24 @@
-"""Checks of arguments and files that several layers share. A fault is a ValueError."""
+"""Checks of arguments and files that several layers share.
+
+Each takes the name that the user knows the value by, and raises a ValueError of one line that holds it.
+"""
 
 import json
 import math
 import numbers
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 
 
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """Returns `value` as an int from `least` to `most`, both included. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be an integer {bounds}, got {value!r}")
@@ -20,23 +26,50 @@ def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 
 def number(name: str, value: Any) -> float:
+    """Returns `value` as a finite float that is not negative. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}")
     return float(value)
 
 
 def one_of(name: str, value: Any, options: Collection[Any]) -> None:
-    if value not in list(options):
+    """Refuses a `value` that is not among `options`, and lists those."""
+    if value not in list(options):  # A dict or a set would raise TypeError for a value that has no hash.
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, got {value!r}")
 
 
-def integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray | jax.Array:
-    """`value` as an array of integers. A string in `shape` names an axis of any length above 0."""
+def real_array(name: str, value: Any) -> np.ndarray | jax.Array:
+    """Returns real numbers as an array of their own type. They may come from JAX, NumPy or torch, or in lists."""
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch is not None and isinstance(value, torch.Tensor):
+        array = _from_torch(value)
+    else:
+        array = value if isinstance(value, jax.Array) else _as_array(name, value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise ValueError(f"{name} must hold real numbers, got {value!r:.60}")
+    return array
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if not tensor.is_floating_point() or tensor.element_size() >= 4:
+        return tensor.numpy()
+    # torch does not hand bfloat16 or FP8 to NumPy. float32 holds them exactly, and JAX has types of the same names.
+    return tensor.float().numpy().astype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
+def _as_array(name: str, value: Any) -> np.ndarray | jax.Array:
+    """Returns a NumPy array, unless some part of `value` is being traced."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     try:
-        array = jax.numpy.asarray(value) if traced else np.asarray(value)
+        return jnp.asarray(value) if traced else np.asarray(value)
     except ValueError:
         raise ValueError(f"the rows of {name} differ in length: pad them") from None
+
+
+def integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray | jax.Array:
+    """Returns `value` as an array of integers. A string in `shape` names an axis of any length above 0."""
+    array = _as_array(name, value)
     fits = all(isinstance(want, str) or want == got for want, got in zip(shape, array.shape, strict=False))
     if array.ndim != len(shape) or not fits or not array.size:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(array.shape)}")
@@ -46,17 +79,19 @@ def integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray 
 
 
 def on_host(*arrays: Any) -> tuple[np.ndarray, ...] | None:
-    """The arrays' values, or None if one is being traced, and so cannot be checked."""
+    """Returns the arrays' values, or None if one is being traced, and so cannot be checked."""
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         return None
     return tuple(np.asarray(array) for array in arrays)
 
 
 def tracing() -> bool:
-    return isinstance(jax.numpy.negative(0), jax.core.Tracer)
+    """Returns whether the caller runs under `jax.jit` or `jax.eval_shape`, where nothing is allocated."""
+    return isinstance(jnp.negative(0), jax.core.Tracer)
 
 
 def text_file(path: Path) -> str:
+    """Returns the text of a UTF-8 file, without any BOM and with "\\n" for its line ends."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -64,6 +99,7 @@ def text_file(path: Path) -> str:
 
 
 def json_object(path: Path) -> dict[str, Any]:
+    """Returns the JSON object that a file holds."""
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

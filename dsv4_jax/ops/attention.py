@@ -1,12 +1,22 @@
-"""Sparse attention: one softmax over the rows that a token sees, each both key and value, and a sink."""
+"""Sparse attention with a sink: the core of both CSA and HCA.
+
+    logit[h, s] = q[h] · kv[s] / √d
+    lse[h] = log(exp(sink[h]) + Σₛ exp(logit[h, s]))
+    out[h] = Σₛ exp(logit[h, s] - lse[h]) · kv[s]
+
+All heads share one row kv[s], which is both key and value. s runs over the rows that a token sees in each source: its
+sliding window, and the compressed rows, of which CSA takes the indexer's picks and HCA takes all. The sink is a logit
+with no value, so a head can attend to nothing.
+"""
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.common import einsum, map_tokens, rms
@@ -18,69 +28,120 @@ from dsv4_jax.quant.rows import Paged, slots, take, whole
 Heads = Float[Array, "t heads d"]
 Sink = Float32[Array, " heads"]
 Result = tuple[Heads, Float32[Array, "t heads"]]
+"""`out` and `lse`."""
+
+_KERNEL_HEAD_DIM = 512
+_KERNEL_ROTARY_DIMS = 64
+_KERNEL_MOST_HEADS = 128
+
+
+# The golden.
+
+
+class _Visible(NamedTuple):
+    """A `KVView`'s `start`, `count` and `picks`, which have a value for each token."""
+
+    start: Int[Array, "..."]
+    length: Int[Array, "..."]
+    picks: Int[Array, "... width"] | None
 
 
 @jax.jit
 def golden(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> Result:
-    """The output, and the log of the softmax's denominator. The sink is a logit with no value."""
+    """Returns `out` and `lse`, by the equations at the top of this file."""
+    head_dim = q.shape[2]
 
-    def attend(q: Array, token: list[tuple[Array, Array, Array | None]]) -> Result:
-        numbers = [row_numbers(*own, keys.width) for keys, own in zip(sources, token, strict=True)]
-        rows = jnp.concatenate([take(keys.rows, own) for keys, own in zip(sources, numbers, strict=True)])
-        logits = einsum("hd,kd->hk", q, rows) * q.shape[1] ** -0.5
+    def attend(q: Float[Array, "heads d"], visible: list[_Visible]) -> tuple[Array, Array]:
+        numbers = [row_numbers(*seen, source.width) for source, seen in zip(sources, visible, strict=True)]
+        kv = jnp.concatenate([take(source.rows, index) for source, index in zip(sources, numbers, strict=True)])
+        logits = einsum("hd,kd->hk", q, kv) * head_dim**-0.5
         logits = jnp.where(jnp.concatenate(numbers) >= 0, logits, -jnp.inf)
-        total = jax.nn.logsumexp(jnp.concatenate([logits, sink[:, None]], axis=1), axis=1)
-        weights = jnp.exp(logits - total[:, None])
-        return einsum("hk,kd->hd", weights.astype(q.dtype), rows).astype(q.dtype), total
+        lse = jax.nn.logsumexp(jnp.concatenate([logits, sink[:, None]], axis=1), axis=1)
+        probabilities = jnp.exp(logits - lse[:, None])
+        return einsum("hk,kd->hd", probabilities.astype(q.dtype), kv).astype(q.dtype), lse
 
-    values = sum(keys.width for keys in sources) * q.shape[2]
-    return map_tokens(attend, values, q, [(keys.start, keys.count, keys.picks) for keys in sources])
-
-
-def reads_pages(keys: KVView) -> bool:
-    """Whether the kernel reads packed rows. If each is read many times over, it is cheaper to widen all first."""
-    if not isinstance(keys.rows, Paged) or keys.rows.store.format != FP8_ROWS:
-        return False
-    plain = keys.rows.store.plain
-    return plain is not None and plain.shape[1] == 64 and len(keys.start) * keys.width <= 8 * len(keys.rows)
+    values_per_token = sum(source.width for source in sources) * head_dim
+    visible = [_Visible(source.start, source.count, source.picks) for source in sources]
+    return map_tokens(attend, values_per_token, q, visible)
 
 
-def unsupported_reason(q: Heads, sources: tuple[KVView, ...]) -> str | None:
-    _, heads, width = q.shape
-    if q.dtype != jnp.bfloat16:
-        return f"the kernel takes bfloat16, not {q.dtype}"
-    if width != 512 or heads > 128:
-        return f"the kernel takes up to 128 heads of width 512, not {heads} of width {width}"
-    rows = max(len(keys.rows.store if isinstance(keys.rows, Paged) else keys.rows) for keys in sources)
-    if heads <= 32 and rows >= 2**23:  # Tokens that share a tile keep a mask in the rows' numbers.
+def norm_and_rope(q: Heads, rotation: Rotation, eps: float) -> Heads:
+    """Returns the queries after an RMSNorm of each head, which has no weight, and RoPE."""
+    return rotate(rms(q, eps).astype(q.dtype), rotation)
+
+
+# The dispatch rule.
+
+
+def unsupported_reason(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> str | None:
+    """Returns why the kernel cannot take these arguments, or None if it can."""
+    tables = [source.rows for source in sources]
+    if reason := (
+        dispatch.unsupported_dtype(jnp.bfloat16, q)
+        or dispatch.unsupported_dtype(jnp.bfloat16, *tables, what="rows")
+        or dispatch.unsupported_dtype(jnp.float32, sink, what="a sink")
+    ):
+        return reason
+    _, heads, head_dim = q.shape
+    if head_dim != _KERNEL_HEAD_DIM or heads > _KERNEL_MOST_HEADS:
+        return (
+            f"the kernel takes up to {_KERNEL_MOST_HEADS} heads of width {_KERNEL_HEAD_DIM}, "
+            f"not {heads} of width {head_dim}"
+        )
+    rows = max(len(table.store if isinstance(table, Paged) else table) for table in tables)
+    if heads <= 32 and rows >= 2**23:  # Tokens then share a tile, and keep a mask in the top bits of the rows' numbers.
         return f"with {heads} heads the kernel takes fewer than 2^23 rows, not {rows}"
     return None
+
+
+def reads_pages(source: KVView) -> bool:
+    """Returns whether the kernel reads the FP8 pages themselves, and not a dequantized copy."""
+    if not isinstance(source.rows, Paged) or source.rows.store.format != FP8_ROWS:
+        return False
+    rotary = source.rows.store.plain
+    return rotary is not None and rotary.shape[1] == _KERNEL_ROTARY_DIMS and source.is_best_read_packed
+
+
+# The kernel.
 
 
 def kernel(
     q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation | None = None, eps: float = 0
 ) -> Result:
+    """Returns what `golden` does; or, given a `rotation`, what `rope_attention` does."""
     from pallas_kernels.attention.forward import sparse_attention
     from pallas_kernels.attention.rope import Angles
     from pallas_kernels.attention.sources import FP8Rows, KVSource
 
-    def source(keys: KVView) -> KVSource:
-        if not isinstance(rows := keys.rows, Paged) or not reads_pages(keys):
-            return KVSource(whole(rows), keys.start, keys.count, keys.width, keys.picks)
-        stored = slots(rows.table, rows.page, row_numbers(keys.start, keys.count, keys.picks, keys.width))
-        return KVSource(FP8Rows(*jax.tree.leaves(rows.store)), None, keys.count, keys.width, stored)
+    def for_kernel(source: KVView) -> KVSource:
+        rows = source.rows
+        if not isinstance(rows, Paged) or not reads_pages(source):
+            return KVSource(whole(rows), source.start, source.count, source.width, source.picks)
+        numbers = row_numbers(source.start, source.count, source.picks, source.width)
+        in_store = slots(rows.table, rows.page, numbers)
+        return KVSource(FP8Rows(*jax.tree.leaves(rows.store)), None, source.count, source.width, in_store)
 
-    return sparse_attention(q, [source(keys) for keys in sources], sink, rotation and Angles(*rotation), eps)
+    angles = None if rotation is None else Angles(rotation.cos, rotation.sin)
+    return sparse_attention(q, [for_kernel(source) for source in sources], sink, angles, eps)
 
+
+# Its VJP.
 
 _deterministic = jax.make_user_context(False)
 
 
 def deterministic() -> contextlib.AbstractContextManager[Any]:
-    """Gradients that are traced inside this have the same bits in every run, as far as the kernels go.
+    """Makes the gradients that are traced inside it have the same bits in every run, as far as the kernels go.
 
     Only attention's backward kernel needs it, which then sums in fixed point and is slower. XLA's own scatters need
     `XLA_FLAGS=--xla_gpu_deterministic_ops=true`.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> with dsv4.deterministic():
+        ...     state, metrics = dsv4.train_step(state, tokens)
     """
     return _deterministic(True)
 
@@ -90,46 +151,83 @@ def _forward(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> tuple[Result,
     return result, result
 
 
-def _backward(args: tuple[Heads, tuple[KVView, ...], Sink], result: Result, cotangent: Result) -> tuple[Any, ...]:
+def _backward(args: tuple[Heads, tuple[KVView, ...], Sink], result: Result, cotangent: Result) -> tuple[PyTree, ...]:
     from pallas_kernels.attention.backward import gradients
     from pallas_kernels.attention.sources import KVSource
 
     q, sources, sink = args
-    tables, to_sources = jax.vjp(lambda sources: [whole(keys.rows) for keys in sources], sources)
-    plain = [KVSource(table, k.start, k.count, k.width, k.picks) for table, k in zip(tables, sources, strict=True)]
-    d_q, d_tables, d_sink = gradients(q, plain, sink, result, cotangent, _deterministic.value)
-    return d_q, *to_sources(d_tables), d_sink
+    tables, tables_pullback = jax.vjp(lambda sources: [whole(source.rows) for source in sources], sources)
+    plain_sources = [
+        KVSource(table, source.start, source.count, source.width, source.picks)
+        for table, source in zip(tables, sources, strict=True)
+    ]
+    d_q, d_tables, d_sink = gradients(q, plain_sources, sink, result, cotangent, _deterministic.value)
+    (d_sources,) = tables_pullback(d_tables)
+    return d_q, d_sources, d_sink
+
+
+# The op.
 
 
 def attention(q: Heads, sources: tuple[KVView, ...], sink: Sink, backend: str) -> Result:
-    why, gradient = unsupported_reason(q, sources), dispatch.Gradient(_forward, _backward)
-    return dispatch.run("attention", backend, why, kernel, golden, q, sources, sink, gradient=gradient)
+    """Attends to the rows that each token sees, in one softmax over all sources.
+
+    Args:
+        q: The queries, after their norm and RoPE.
+        sources: The window, and the compressed rows if the layer has any.
+        sink: Each head's extra logit.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        `out`, and the log-sum-exp `lse`.
+    """
+    reason = unsupported_reason(q, sources, sink)
+    gradient = dispatch.Gradient(_forward, _backward)
+    return dispatch.run("attention", backend, reason, kernel, golden, q, sources, sink, gradient=gradient)
 
 
-def norm_and_rope(q: Heads, rotation: Rotation, eps: float) -> Heads:
-    return rotate(rms(q, eps).astype(q.dtype), rotation)
-
-
-def _in_turn(q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation, eps: float, backend: str) -> Result:
-    o, total = attention(norm_and_rope(q, rotation, eps), sources, sink, backend)
-    # The rows served as values too, so the output carries their rotation. Make it relative again.
-    return rotate(o, rotation.inverse()), total
-
-
-_RELATIVE_GOLDEN = functools.partial(_in_turn, backend="xla")
-_RELATIVE_GRADIENT = dispatch.Gradient(
-    lambda *args, eps: jax.vjp(functools.partial(_in_turn, eps=eps, backend="pallas"), *args),
-    lambda args, pull, cotangent, eps: pull(cotangent),
-)
+# The op with the queries' norm and RoPE fused in.
 
 
 def rope_attention(
     q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation, eps: float, backend: str
 ) -> Result:
-    """Attention of the `positioned` queries, with its output turned back. Without a gradient, that is one kernel."""
-    args, why = (q, sources, sink, rotation), unsupported_reason(q, sources)
-    if rotation.cos.shape[1] != 32:
-        return _in_turn(*args, eps, backend)
-    return dispatch.run(
-        "attention", backend, why, kernel, _RELATIVE_GOLDEN, *args, gradient=_RELATIVE_GRADIENT, eps=eps
-    )
+    """Runs `norm_and_rope`, `attention`, and the inverse RoPE of its output. Without a gradient, that is one kernel.
+
+    Args:
+        q: The queries as their projection gives them.
+        sources: The window, and the compressed rows if the layer has any.
+        sink: Each head's extra logit.
+        rotation: RoPE's angles at each token's position.
+        eps: The epsilon of the queries' norm.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        `out`, rotated back, and the log-sum-exp `lse`.
+    """
+    if rotation.dims != _KERNEL_ROTARY_DIMS:
+        return _unfused(q, sources, sink, rotation, eps, backend)
+    reason = unsupported_reason(q, sources, sink)
+    gradient = dispatch.Gradient(_unfused_forward, _unfused_backward)
+    args = (q, sources, sink, rotation)
+    return dispatch.run("attention", backend, reason, kernel, _unfused, *args, gradient=gradient, eps=eps)
+
+
+def _unfused(
+    q: Heads, sources: tuple[KVView, ...], sink: Sink, rotation: Rotation, eps: float, backend: str = "xla"
+) -> Result:
+    """The three steps of `rope_attention` one by one. With the default backend, this is its golden."""
+    out, lse = attention(norm_and_rope(q, rotation, eps), sources, sink, backend)
+    # The rows served as values too, so the output carries their absolute rotation. This makes it relative.
+    return rotate(out, rotation.inverse()), lse
+
+
+def _unfused_forward(*args: PyTree, eps: float) -> tuple[Result, Callable[[Result], tuple[PyTree, ...]]]:
+    """The backward kernel has no norm or RoPE in it, so under differentiation the steps run apart."""
+    return jax.vjp(functools.partial(_unfused, eps=eps, backend="pallas"), *args)
+
+
+def _unfused_backward(
+    args: tuple[PyTree, ...], pullback: Callable[[Result], tuple[PyTree, ...]], cotangent: Result, eps: float
+) -> tuple[PyTree, ...]:
+    return pullback(cotangent)

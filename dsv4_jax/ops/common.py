@@ -1,4 +1,4 @@
-"""Arithmetic that the goldens share."""
+"""Arithmetic that the goldens share: products, the embedding's lookup, RMSNorm, and loops over chunks of tokens."""
 
 import functools
 from collections.abc import Callable
@@ -9,20 +9,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from dsv4_jax.quant.formats import as_stored
 from pallas_kernels import target
 
-_CHUNK_VALUES = 1 << 26
+CHUNK_VALUES = 1 << 26
+"""The most intermediate values that `map_tokens` holds at a time."""
 
 
 def einsum(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float32[Array, "..."]:
-    """Accumulates in float32, and never rounds float32 operands to TF32.
+    """Returns `jnp.einsum(spec, a, b)`, accumulated in float32. float32 operands are never rounded to TF32.
 
     With bfloat16 operands the cotangent is rounded to bfloat16, so that the backward products run at that speed too.
     """
-    return (_narrow_product if a.dtype == b.dtype == jnp.bfloat16 else _product)(spec, a, b)
+    if a.dtype == b.dtype == jnp.bfloat16:
+        return _bfloat16_product(spec, a, b)
+    return _product(spec, a, b)
 
 
 def _product(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -34,58 +37,86 @@ def _product(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> A
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _narrow_product(spec: str, a: Array, b: Array) -> Array:
+def _bfloat16_product(spec: str, a: Array, b: Array) -> Array:
     return _product(spec, a, b)
 
 
-@functools.partial(_narrow_product.defjvp, symbolic_zeros=True)
-def _(spec: str, operands: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    (a, b), (da, db) = operands, tangents
-    terms = [pair for pair, own in (((da, b), da), ((a, db), db)) if not isinstance(own, SymbolicZero)]
-    tangent = functools.reduce(jnp.add, (_product(spec, x, y, jnp.bfloat16) for x, y in terms))
-    return _narrow_product(spec, a, b), tangent.astype(jnp.float32)
+@functools.partial(_bfloat16_product.defjvp, symbolic_zeros=True)
+def _bfloat16_product_jvp(spec: str, operands: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """Computes the tangent in bfloat16, so that its transpose begins by rounding the cotangent."""
+    a, b = operands
+    d_a, d_b = tangents
+    terms = []
+    if not isinstance(d_a, SymbolicZero):
+        terms.append(_product(spec, d_a, b, jnp.bfloat16))
+    if not isinstance(d_b, SymbolicZero):
+        terms.append(_product(spec, a, d_b, jnp.bfloat16))
+    tangent = functools.reduce(jnp.add, terms)
+    return _bfloat16_product(spec, a, b), tangent.astype(jnp.float32)
 
 
 @jax.custom_jvp
 def lookup(table: Float[Array, "n d"], index: Int[Array, " t"]) -> Float[Array, "t d"]:
-    """`table[index]`. A row's gradient is summed in float32, with no float32 copy of the table."""
+    """Returns `table[index]`. A row's gradient is summed in float32, with no float32 copy of the table."""
     return table[index]
 
 
 @lookup.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
-    (table, index), tangent = primals, tangents[0]
-    rows, places = jnp.unique(index, return_inverse=True, size=min(len(index), len(table)), fill_value=len(table))
-    distinct = tangent.at[rows].get(mode="fill", fill_value=0).astype(jnp.float32)
-    return table[index], distinct[places].astype(table.dtype)
+def _lookup_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Gathers the distinct rows first, and their repeats in float32. The transpose then sums the repeats in float32."""
+    table, index = primals
+    d_table, _ = tangents
+    most_distinct = min(len(index), len(table))
+    distinct, places = jnp.unique(index, return_inverse=True, size=most_distinct, fill_value=len(table))
+    d_distinct = d_table.at[distinct].get(mode="fill", fill_value=0).astype(jnp.float32)
+    return table[index], d_distinct[places].astype(table.dtype)
 
 
 def rms(x: Float[Array, "... d"], eps: float) -> Float32[Array, "... d"]:
-    """x / sqrt(mean(x²) + eps)"""
+    """Returns x / √(mean(x²) + eps), which is RMSNorm without a weight."""
     x = as_stored(x)
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 def norm(x: Float[Array, "... d"], weight: Float[Array, " d"], eps: float) -> Float[Array, "... d"]:
+    """Returns RMSNorm, x / √(mean(x²) + eps) · weight, computed in float32 and rounded once to the type of `x`."""
     return (rms(x, eps) * weight).astype(x.dtype)
 
 
-def map_chunks(function: Callable[..., Any], most: int, *args: Any) -> Any:
-    """Runs `function` on at most `most` tokens at a time, backward too. The last chunk is filled up with zeros."""
+def map_chunks(function: Callable[..., PyTree], most: int, *args: PyTree) -> Any:
+    """Runs a function on a chunk of the tokens at a time, in the backward pass too.
+
+    Args:
+        function: Takes a chunk of each of `args`, and treats each token apart. The last chunk is filled up with zeros.
+        most: The most tokens in a chunk.
+        *args: Trees of arrays whose first axis is the tokens.
+
+    Returns:
+        What `function(*args)` would.
+    """
     tokens = len(jax.tree.leaves(args)[0])
     chunks = -(-tokens // most)
-    if chunks == 1:
+    if chunks <= 1:
         return function(*args)
-    size = -(-tokens // chunks)
+    chunk_size = -(-tokens // chunks)
 
     def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, chunks * size - tokens)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(chunks, size, *x.shape[1:])
+        x = jnp.pad(x, [(0, chunks * chunk_size - tokens)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(chunks, chunk_size, *x.shape[1:])
 
-    out = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), jax.tree.map(split, args))
-    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:tokens], out)
+    results = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), jax.tree.map(split, args))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:tokens], results)
 
 
-def map_tokens(function: Callable[..., Any], values_per_token: int, *args: Any) -> Any:
-    """`vmap` in chunks, so that memory grows with T and not with T²."""
-    return map_chunks(jax.vmap(function), max(1, _CHUNK_VALUES // values_per_token), *args)
+def map_tokens(function: Callable[..., PyTree], values_per_token: int, *args: PyTree) -> Any:
+    """Runs `jax.vmap(function)` in chunks, so that memory grows with T and not with T².
+
+    Args:
+        function: Takes one token's part of each of `args`.
+        values_per_token: About how many intermediate values it makes.
+        *args: Trees of arrays whose first axis is the tokens.
+
+    Returns:
+        What `jax.vmap(function)(*args)` would.
+    """
+    return map_chunks(jax.vmap(function), max(1, CHUNK_VALUES // values_per_token), *args)

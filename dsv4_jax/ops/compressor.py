@@ -1,7 +1,18 @@
-"""Pools each group of tokens into one row, and finishes rows for attention or for the indexer."""
+"""The token-level compressor of CSA and HCA: pools each group of `ratio` tokens into one row.
+
+    pooled = Σⱼ softmaxⱼ(gate[j] + ape[j mod ratio]) · value[j]        for each channel apart
+    row = quantize(RoPE(RMSNorm(pooled)))                              for attention
+    row = quantize(Hadamard(RoPE(RMSNorm(pooled))))                    for the indexer
+
+j runs over the group's members. Where groups overlap, as in CSA, those are its own tokens and the previous group's.
+The projections are then 2d wide: a token gives its last d channels to its own group, and its first d to the next.
+
+A row of the sliding window goes through the same steps after pooling, so it shares the kernel. The kernel's VJP is that
+of the golden.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,116 +24,215 @@ from dsv4_jax.ops.rope import Rotation, hadamard, rotate
 from dsv4_jax.quant.formats import FP8_ROWS, MXFP4, Format, fake_quantize
 from dsv4_jax.quant.rows import Store, take_either
 
+if TYPE_CHECKING:
+    from pallas_kernels.compressor import PoolingInputs
 
-def attention_row(x: Float[Array, "t d"], rotation: Rotation, format: Format | None) -> Float[Array, "t d"]:
-    """RoPE, and rounding for the dims that it leaves alone."""
-    x, split = rotate(x, rotation), x.shape[-1] - 2 * rotation.cos.shape[1]
-    return jnp.concatenate([fake_quantize(x[:, :split], format), x[:, split:]], axis=1)
-
-
-def index_row(x: Float[Array, "t ... d"], rotation: Rotation, format: Format | None) -> Float[Array, "t ... d"]:
-    """RoPE, the Hadamard transform, and rounding."""
-    return fake_quantize(hadamard(rotate(x, rotation)), format)
+RowsOrStore = Float[Array, "rows d"] | Store
+"""The finished rows; or, where a cache was given, its store with them written."""
 
 
 class Inputs(NamedTuple):
+    """What the rows of one call are made from."""
+
     values: Float32[Array, "t width"]
     gates: Float32[Array, "t width"]
     members: Int[Array, "groups span"]
-    """Tokens, and after them rows of the ring; -1 for none."""
+    """Each group's tokens, oldest first. Numbers from t on are rows of the ring, and -1 is no member."""
     ape: Float32[Array, "ratio width"]
+    """The learnt bias of each position in a group."""
     weight: Float[Array, " d"]
-    """Of the norm. The rows have its type."""
+    """The norm's weight. The rows have its type."""
     rotation: Rotation
+    """RoPE's angles for each group, which are those of the first of its own tokens."""
 
 
 class Cached(NamedTuple):
+    """A compressor's part of the KV cache, and where the new rows go."""
+
     ring: Store
-    """Values and then gates of earlier tokens."""
+    """The values and then the gates of earlier tokens whose groups were unfinished."""
     pages: Store
     slots: Int[Array, " groups"]
+    """The row of `pages` that each group is written to, or -1."""
 
 
 class RawKV(NamedTuple):
-    rows: Any
+    """Rows that still lack their norm, RoPE and rounding."""
+
+    rows: Float[Array, "t d"]
     weight: Float[Array, " d"]
+    """The norm's weight."""
     rotation: Rotation
 
 
 class CacheWrite(NamedTuple):
+    """Where finished rows go."""
+
     store: Store
     slots: Int[Array, " t"]
+    """The row of `store` that each is written to, or -1."""
 
 
 class RowOptions(NamedTuple):
+    """How a row is finished. These are static."""
+
     for_indexer: bool
     format: Format | None
     eps: float
+    """The norm's epsilon."""
 
 
-def members(x: Inputs, ring: Store | None) -> tuple[Float32[Array, "groups span d"], Float32[Array, "groups span d"]]:
-    """Their values, and their shares of each channel of the row: softmax(gate + ape) over the group.
+def _page_write(cached: Cached | None) -> CacheWrite | None:
+    return None if cached is None else CacheWrite(cached.pages, cached.slots)
 
-    Where a group spans twice its ratio, the earlier tokens give their first d channels and the later their last d.
-    """
-    ratio, overlap, d = len(x.ape), x.members.shape[1] // len(x.ape), len(x.weight)
-    values, gates = jnp.split(take_either(jnp.concatenate([x.values, x.gates], 1), ring, x.members), 2, axis=-1)
-    gates += jnp.tile(x.ape, (overlap, 1))
-    if overlap == 2:
-        values, gates = (jnp.concatenate([v[:, :ratio, :d], v[:, ratio:, d:]], 1) for v in (values, gates))
-    gates = jnp.where(x.members[..., None] >= 0, gates, -1e30)  # Finite, as a spare group has no member.
-    return values, jax.nn.softmax(gates, axis=1)
+
+# The golden.
 
 
 @functools.partial(jax.jit, static_argnames="style")
-def golden(x: Inputs, cached: Cached | None, style: RowOptions) -> Float[Array, "groups d"] | Store:
-    """The rows; or, with a cache, its pages with the rows written."""
+def golden(x: Inputs, cached: Cached | None, style: RowOptions) -> RowsOrStore:
+    """Returns a row for each group, by the equations at the top of this file."""
     values, shares = members(x, cached.ring if cached else None)
     pooled = (shares * values).sum(axis=1).astype(x.weight.dtype)
-    return _finished_golden(RawKV(pooled, x.weight, x.rotation), cached and CacheWrite(*cached[1:]), style)
+    return _finish_golden(RawKV(pooled, x.weight, x.rotation), _page_write(cached), style)
 
 
-def _finished_golden(x: RawKV, into: CacheWrite | None, style: RowOptions) -> Float[Array, "t d"] | Store:
+class Members(NamedTuple):
+    """The terms of each group's sum."""
+
+    values: Float32[Array, "groups span d"]
+    shares: Float32[Array, "groups span d"]
+    """softmax(gate + ape) over the group's members."""
+
+
+def members(x: Inputs, ring: Store | None) -> Members:
+    """Returns what each member gives to its group, gathered from the call's tokens and from the cache's `ring`."""
+    ratio = len(x.ape)
+    d = len(x.weight)
+    groups_spanned = x.members.shape[1] // ratio
+    gathered = take_either(jnp.concatenate([x.values, x.gates], axis=1), ring, x.members)
+    values, gates = jnp.split(gathered, 2, axis=-1)
+    gates += jnp.tile(x.ape, (groups_spanned, 1))
+
+    def overlapped(both_halves: Float32[Array, "groups span 2*d"]) -> Float32[Array, "groups span d"]:
+        return jnp.concatenate([both_halves[:, :ratio, :d], both_halves[:, ratio:, d:]], axis=1)
+
+    if groups_spanned == 2:
+        values = overlapped(values)
+        gates = overlapped(gates)
+    gates = jnp.where(x.members[..., None] >= 0, gates, -1e30)  # Finite, as a spare group has no member at all.
+    return Members(values, jax.nn.softmax(gates, axis=1))
+
+
+def _finish_golden(x: RawKV, into: CacheWrite | None, style: RowOptions) -> RowsOrStore:
     rows = norm(x.rows, x.weight, style.eps)
-    rows = (index_row if style.for_indexer else attention_row)(rows, x.rotation, style.format)
-    return into.store.put(into.slots, rows) if into else rows
+    finish = index_row if style.for_indexer else attention_row
+    rows = finish(rows, x.rotation, style.format)
+    return rows if into is None else into.store.put(into.slots, rows)
+
+
+def attention_row(x: Float[Array, "t d"], rotation: Rotation, format: Format | None) -> Float[Array, "t d"]:
+    """Returns normed rows after RoPE, with the dims that RoPE leaves alone rounded to `format`."""
+    x = rotate(x, rotation)
+    nope_dims = x.shape[-1] - rotation.dims
+    return jnp.concatenate([fake_quantize(x[:, :nope_dims], format), x[:, nope_dims:]], axis=1)
+
+
+def index_row(x: Float[Array, "t ... d"], rotation: Rotation, format: Format | None) -> Float[Array, "t ... d"]:
+    """Returns the indexer's keys or queries after RoPE, the Hadamard transform, and rounding to `format`."""
+    return fake_quantize(hadamard(rotate(x, rotation)), format)
+
+
+# The dispatch rule.
+
+
+class _Pooling(NamedTuple):
+    ratio: int
+    span: int
+
+
+_KERNEL_POOLINGS = (_Pooling(ratio=4, span=8), _Pooling(ratio=128, span=128))
+"""Those that the kernel is tested for: CSA's and HCA's. The indexer has only the first."""
 
 
 def unsupported_reason(x: Inputs | RawKV, style: RowOptions) -> str | None:
-    width = 128 if style.for_indexer else 512
+    """Returns why the kernel cannot take these arguments, or None if it can."""
     if x.weight.dtype != jnp.bfloat16:
         return f"the kernel makes rows of bfloat16, not {x.weight.dtype}"
-    rotary = 2 * x.rotation.cos.shape[1]
-    if (len(x.weight), rotary) != (width, 64):
-        return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {rotary}"
-    return None
+    width = 128 if style.for_indexer else 512
+    if len(x.weight) != width or x.rotation.dims != 64:
+        return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {x.rotation.dims}"
+    if isinstance(x, RawKV):
+        return dispatch.unsupported_dtype(jnp.bfloat16, x.rows)
+    pooling = _Pooling(len(x.ape), x.members.shape[1])
+    if pooling not in (_KERNEL_POOLINGS[:1] if style.for_indexer else _KERNEL_POOLINGS):
+        return f"the kernel takes ratio 4 with overlap and, for attention, 128 without; not ratio {pooling.ratio}"
+    return dispatch.unsupported_dtype(jnp.float32, x.values, x.gates, x.ape, what="values, gates and ape")
 
 
-def kernel(x: Inputs, cached: Cached | None, style: RowOptions) -> Float[Array, "groups d"] | Store:
+# The kernel.
+
+
+def kernel(x: Inputs, cached: Cached | None, style: RowOptions) -> RowsOrStore:
+    """Returns what `golden` does."""
     from pallas_kernels.compressor import PoolingInputs
 
     groups = PoolingInputs(x.values, x.gates, cached.ring.plain if cached else None, x.members, x.ape)
-    return _finished_kernel(RawKV(groups, x.weight, x.rotation), cached and CacheWrite(*cached[1:]), style)
+    return _launch(groups, x.weight, x.rotation, _page_write(cached), style)
 
 
-def _finished_kernel(x: RawKV, into: CacheWrite | None, style: RowOptions) -> Float[Array, "t d"] | Store:
+def _finish_kernel(x: RawKV, into: CacheWrite | None, style: RowOptions) -> RowsOrStore:
+    return _launch(x.rows, x.weight, x.rotation, into, style)
+
+
+def _launch(
+    source: "PoolingInputs | Float[Array, 't d']",
+    weight: Float[Array, " d"],
+    rotation: Rotation,
+    into: CacheWrite | None,
+    style: RowOptions,
+) -> RowsOrStore:
     from pallas_kernels.compressor import compress, compress_into_pages
 
-    if style.format not in (MXFP4, FP8_ROWS):  # The kernel rounds only as released.
-        rows = compress(*x, style.eps, quantize=False)
-        return into.store.put(into.slots, rows) if into else fake_quantize(rows, style.format)
+    released_format = MXFP4 if style.for_indexer else FP8_ROWS
+    if style.format != released_format:  # The kernel knows no other, so XLA rounds its rows.
+        rows = compress(source, weight, rotation, style.eps, quantize=False)
+        return fake_quantize(rows, style.format) if into is None else into.store.put(into.slots, rows)
     if into is None:
-        return compress(*x, style.eps)
+        return compress(source, weight, rotation, style.eps)
     parts, structure = jax.tree.flatten(into.store)
-    return jax.tree.unflatten(structure, compress_into_pages(*x, style.eps, parts, into.slots))
+    return jax.tree.unflatten(structure, compress_into_pages(source, weight, rotation, style.eps, parts, into.slots))
 
 
-def norm_rope_quantize(x: RawKV, into: CacheWrite | None, style: RowOptions, backend: str) -> Any:
-    """What `compress` does after pooling, which is all that a window row needs."""
-    return dispatch.run(
-        "compressor", backend, unsupported_reason(x, style), _finished_kernel, _finished_golden, x, into, style=style
-    )
+# The ops.
 
 
 def compress(x: Inputs, cached: Cached | None, style: RowOptions, backend: str) -> Any:
+    """Pools and finishes a row for each group.
+
+    Args:
+        x: The projected tokens, the groups, and the weights.
+        cached: The cache that earlier members come from and the rows go to, or None.
+        style: How the rows are finished.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The rows, [groups, d]; or with a cache, its pages with the rows written.
+    """
     return dispatch.run("compressor", backend, unsupported_reason(x, style), kernel, golden, x, cached, style=style)
+
+
+def norm_rope_quantize(x: RawKV, into: CacheWrite | None, style: RowOptions, backend: str) -> Any:
+    """Does what `compress` does after pooling, which is all that the sliding window's rows need.
+
+    Args:
+        x: The projected tokens, the norm's weight, and the angles.
+        into: Where in the cache the rows go, or None.
+        style: How the rows are finished.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The rows, [t, d]; or with `into`, its store with the rows written.
+    """
+    reason = unsupported_reason(x, style)
+    return dispatch.run("compressor", backend, reason, _finish_kernel, _finish_golden, x, into, style=style)

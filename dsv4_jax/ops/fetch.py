@@ -1,4 +1,9 @@
-"""Brings the experts that were chosen from host memory to the device, and no others."""
+"""Brings the experts that a step's tokens chose from host memory to the device, and no others.
+
+    fetched[i] = stack[chosen[i]]
+
+Packed weights get no gradient, so this op has no VJP.
+"""
 
 from collections.abc import Sequence
 
@@ -13,40 +18,74 @@ from dsv4_jax.ops.routing import Routing
 from dsv4_jax.quant.formats import Packed
 
 Stacks = Sequence[Shaped[Array, "experts out in"]]
+"""The codes of w1, w3 and w2."""
 
 
 def in_host_memory(x: Array) -> bool:
+    """Returns whether an array, which may be traced, lies in pinned host memory."""
     return jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+# The golden.
 
 
 @jax.jit
 def golden(stacks: Stacks, chosen: Int[Array, " n"]) -> Stacks:
-    def one(expert: Array) -> list[Array]:
-        index = jax.device_put(jnp.maximum(expert, 0), jax.typeof(stacks[0]).memory_space)
-        own = [lax.dynamic_index_in_dim(x, index, allow_negative_indices=False) for x in stacks]
-        return [x[0] for x in jax.device_put(own, jax.memory.Space.Device)]
+    """Returns the chosen matrices of each stack, on the device. Where `chosen` is -1 they mean nothing."""
 
-    return lax.map(one, chosen)
+    def copy(expert: Int[Array, ""]) -> list[Array]:
+        index = jax.device_put(jnp.maximum(expert, 0), jax.typeof(stacks[0]).memory_space)
+        matrices = [lax.dynamic_index_in_dim(stack, index, allow_negative_indices=False) for stack in stacks]
+        return [matrix[0] for matrix in jax.device_put(matrices, jax.memory.Space.Device)]
+
+    return lax.map(copy, chosen)
+
+
+# The dispatch rule.
+
+
+def unsupported_reason(stacks: Stacks) -> str | None:
+    """Returns why the kernel cannot take these arguments, or None if it can."""
+    for stack in stacks:
+        if stack.dtype.itemsize != 1:
+            return f"the kernel takes codes of a byte each, not {stack.dtype}"
+        if stack.shape[1] % 128 or stack.shape[2] % 128:
+            return f"the kernel takes rows and bytes in multiples of 128, not {stack.shape[1:]}"
+    return None
+
+
+# The kernel.
 
 
 def kernel(stacks: Stacks, chosen: Int[Array, " n"]) -> Stacks:
+    """Returns what `golden` does."""
     from pallas_kernels.moe import fetch
 
     return fetch.matrices(stacks, chosen)
 
 
-def unsupported_reason(stacks: Stacks) -> str | None:
-    shapes = [x.shape[1:] for x in stacks if x.shape[1] % 128 or x.shape[2] % 128]
-    return f"the kernel takes rows and bytes in multiples of 128, not {shapes[0]}" if shapes else None
+# The op.
 
 
 def experts_hit(routing: Routing, experts: Experts, backend: str) -> tuple[Routing, Experts]:
-    """The same work, for a stack on the device with room for any routing. The scales are there already."""
-    packed = [w for w in experts if isinstance(w, Packed)]
-    count, codes = experts.w1.shape[0], [w.codes for w in packed]
-    used = (routing.experts.reshape(-1, 1) == jnp.arange(count)).any(axis=0)
-    (hit,) = jnp.nonzero(used, size=min(routing.experts.size, count), fill_value=-1)
-    codes = dispatch.run("fetch", backend, unsupported_reason(codes), kernel, golden, codes, hit)
-    places = jnp.where(routing.experts < 0, -1, jnp.cumsum(used)[routing.experts] - 1)
-    own = (Packed(new, w.scales[hit], w.format) for new, w in zip(codes, packed, strict=True))
-    return Routing(places, routing.weights), Experts(*own)
+    """Copies the experts that a routing uses into a smaller stack on the device.
+
+    Args:
+        routing: The tokens' experts.
+        experts: Packed stacks, with their codes in host memory and their scales on the device.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The routing with the experts renumbered, and the stacks that it refers to, which have room for any routing.
+    """
+    packed = [stack for stack in experts if isinstance(stack, Packed)]
+    expert_count = experts.w1.shape[0]
+    is_hit = (routing.experts.reshape(-1, 1) == jnp.arange(expert_count)).any(axis=0)
+    (hit,) = jnp.nonzero(is_hit, size=min(routing.experts.size, expert_count), fill_value=-1)
+
+    on_host = [stack.codes for stack in packed]
+    on_device = dispatch.run("fetch", backend, unsupported_reason(on_host), kernel, golden, on_host, hit)
+
+    renumbered = jnp.where(routing.experts < 0, -1, jnp.cumsum(is_hit)[routing.experts] - 1)
+    fetched = [Packed(codes, stack.scales[hit], stack.format) for codes, stack in zip(on_device, packed, strict=True)]
+    return Routing(renumbered, routing.weights), Experts(*fetched)

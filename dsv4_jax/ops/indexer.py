@@ -1,8 +1,15 @@
-"""Scores the compressed rows that a token sees, and picks the best."""
+"""CSA's lightning indexer: scores the compressed rows that a token sees, and picks the best for attention.
+
+    score[s] = Σₕ weight[h] · relu(q[h] · key[s])
+    picks = the top k of the scores
+
+The picks are integers, so this op has no VJP. The indexer learns from a loss of its own, whose target is
+`attention_shares`.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,129 +21,198 @@ from dsv4_jax.ops.common import einsum, map_chunks, map_tokens
 from dsv4_jax.ops.kv_view import KVView, row_numbers
 from dsv4_jax.parallel import collectives
 from dsv4_jax.parallel.mesh import TENSOR
+from dsv4_jax.quant import formats
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, MXFP4, Format, as_stored, powers, quantize
-from dsv4_jax.quant.rows import Paged, gather, take, whole
+from dsv4_jax.quant.rows import SCALES_PER_WORD, Paged, gather, take, whole
 
 UNSEEN = -1e30
+"""The logit of a row that a token does not see. It is finite, so that a token which sees none gets no NaN."""
 SCORE_BYTES = 1 << 29
-"""The most that the kernels' scores take at a time."""
+"""The most memory that the kernels' scores take at a time."""
 
 Queries = Float[Array, "t heads d"]
 Weights = Float[Array, "t heads"]
+Picks = Int[Array, "t k"]
 
 
-def _token_scores(keys: KVView, q: Array, weights: Array, start: Array, count: Array) -> Float[Array, " width"]:
-    def against(k: Array) -> Array:
-        logits = jax.nn.relu(einsum("kd,hd->kh", k, q))
-        return (logits * weights.astype(jnp.float32)).sum(axis=1).astype(q.dtype)
+# The golden.
 
-    if len(keys.rows) == keys.width:  # Tokens share one table, which saves gathering it for each.
-        scores = jnp.roll(against(whole(keys.rows)), -start)
-    else:
-        scores = against(take(keys.rows, row_numbers(start, count, None, keys.width)))
-    return jnp.where(jnp.arange(keys.width) < count, scores, -jnp.inf)
+
+@functools.partial(jax.jit, static_argnames="k")
+def golden(q: Queries, weights: Weights, keys: KVView, k: int) -> Picks:
+    """Returns `top_k` of `scores`, without ever holding the scores of all tokens."""
+
+    def pick(q: Array, weights: Array, start: Array, count: Array) -> Int[Array, " k"]:
+        return top_k(_scores_of_a_token(keys, q, weights, start, count), k)
+
+    return map_tokens(pick, keys.width * q.shape[2], q, weights, keys.start, keys.count)
 
 
 @jax.jit
 def scores(q: Queries, weights: Weights, keys: KVView) -> Float[Array, "t width"]:
-    """Σₕ weights[h] · relu(q[h] · k), in the type of q; -inf for keys that the token does not see."""
-    score = functools.partial(_token_scores, keys)
+    """Returns the index scores in the type of `q`, with -inf for keys that the token does not see."""
+    score = functools.partial(_scores_of_a_token, keys)
     return map_tokens(score, keys.width * q.shape[2], q, weights, keys.start, keys.count)
+
+
+def _scores_of_a_token(
+    keys: KVView,
+    q: Float[Array, "heads d"],
+    weights: Float[Array, " heads"],
+    start: Int[Array, ""],
+    count: Int[Array, ""],
+) -> Float[Array, " width"]:
+    def against(rows: Float[Array, "n d"]) -> Float[Array, " n"]:
+        logits = einsum("kd,hd->kh", rows, q)
+        rectified = jnp.where(logits <= 0, 0, logits)  # On a CPU, the maximum that XLA fuses here would turn NaN to 0.
+        return (rectified * weights.astype(jnp.float32)).sum(axis=1).astype(q.dtype)
+
+    if len(keys.rows) == keys.width:  # Tokens share one table, which saves gathering it for each.
+        from_start = jnp.roll(against(whole(keys.rows)), -start)
+    else:
+        from_start = against(take(keys.rows, row_numbers(start, count, None, keys.width)))
+    return jnp.where(jnp.arange(keys.width) < count, from_start, -jnp.inf)
 
 
 @functools.partial(jax.jit, static_argnames="k")
 def top_k(scores: Float[Array, "... n"], k: int) -> Int[Array, "... k"]:
-    """The places of the k best scores above -inf, ascending, and then -1. Of equal scores the first wins."""
-    n, scores = scores.shape[-1], as_stored(scores)
+    """Returns the places of the k best scores above -inf, ascending, and then -1. Of equal scores the first wins."""
+    n = scores.shape[-1]
+    scores = as_stored(scores)
     best, places = lax.top_k(jnp.where(scores == 0, 0, scores), k)  # top_k ranks -0 below 0.
     places = jnp.sort(jnp.where(best > -jnp.inf, places, n), axis=-1)
     return jnp.where(places < n, places, -1)
 
 
-@functools.partial(jax.jit, static_argnames="k")
-def golden(q: Queries, weights: Weights, keys: KVView, k: int) -> Int[Array, "t k"]:
-    """`top_k` of `scores`, without ever holding all scores."""
-
-    def select(*token: Array) -> Array:
-        return top_k(_token_scores(keys, *token), k)
-
-    return map_tokens(select, keys.width * q.shape[2], q, weights, keys.start, keys.count)
+# The dispatch rule.
 
 
-def unsupported_reason(q: Queries, k: int) -> str | None:
+def unsupported_reason(q: Queries, keys: KVView, k: int) -> str | None:
+    """Returns why the kernel cannot take these arguments, or None if it can. The weights may have any type."""
+    if reason := (
+        dispatch.unsupported_dtype(jnp.bfloat16, q) or dispatch.unsupported_dtype(jnp.bfloat16, keys.rows, what="keys")
+    ):
+        return reason
     _, heads, width = q.shape
-    if q.dtype != jnp.bfloat16:
-        return f"the kernel takes bfloat16, not {q.dtype}"
     if heads > 64 or width != 128 or k > 4096:
         return f"the kernel takes up to 64 heads of width 128 and 4096 picks, not {heads} of width {width} and {k}"
     return None
 
 
-def reads_pages(keys: KVView) -> bool:
-    """With up to 8 tokens a request, each token reads the packed pages. More share a widened copy of them."""
-    return isinstance(keys.rows, Paged) and len(keys.start) * keys.width <= 8 * len(keys.rows)
+# The kernel: one of two that write scores, and then one that takes their top k.
 
 
-def _as_fp8(x: Float[Array, "... d"], format: Format) -> tuple[Array, Array]:
-    """E4M3 and one scale a row. Of MXFP4 rows, exact for blocks whose scale is within 2^13 of the row's largest."""
+def kernel(q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None) -> Picks:
+    """Returns what `golden` does, for queries and keys that are rounded to `format` already."""
+    from pallas_kernels.indexer import scoring, top_k
+
+    spare_heads = scoring.HEADS - q.shape[1]
+    q = jnp.pad(q, ((0, 0), (0, spare_heads), (0, 0)))
+    weights = jnp.pad(weights.astype(jnp.float32), ((0, 0), (0, spare_heads)))
+    scorer = _choose_scorer(q, weights, keys, format)
+    width = top_k.padded_width(keys.width)
+
+    def pick(q: Queries, weights: Weights, start: Int[Array, " t"], count: Int[Array, " t"]) -> Picks:
+        return top_k.top_k(scorer.kernel(q, weights, *scorer.keys, start, count, width), count, k)
+
+    tokens_per_chunk = max(1, SCORE_BYTES // (2 * width))  # A score is a bfloat16.
+    start = keys.start.astype(jnp.int32)
+    count = keys.count.astype(jnp.int32)
+    return map_chunks(pick, tokens_per_chunk, scorer.q, scorer.weights, start, count)
+
+
+class _Scorer(NamedTuple):
+    """A kernel that writes scores, and its operands in the form that it takes."""
+
+    kernel: Callable[..., Array]
+    q: Queries
+    weights: Weights
+    keys: tuple[Array, ...]
+
+
+def _choose_scorer(q: Queries, weights: Weights, keys: KVView, format: Format | None) -> _Scorer:
+    from pallas_kernels.indexer import paged, scoring, shared
+
+    rows = keys.rows
+    if format is None or format.fnuz:  # Hopper has no FNUZ, so these are multiplied in bfloat16.
+        return _Scorer(shared.shared_scores, q, weights, (whole(rows), jnp.ones(len(rows), jnp.float32)))
+
+    if format == MXFP4 and isinstance(rows, Paged) and keys.is_best_read_packed:  # As in decode.
+        assert rows.page == scoring.PAGE and rows.store.codes is not None and rows.store.scales is not None
+        return _Scorer(paged.paged_scores, q, weights, (rows.store.codes, rows.store.scales, rows.table))
+
+    # The others are multiplied in FP8. A query's scale is positive, so it passes through the ReLU into its weight.
+    fp8_q = _as_fp8(q, format)
+    weights *= fp8_q.scales
+    if format == FP8_ACTIVATIONS and isinstance(rows, Paged):  # The pages hold FP8 already.
+        scales_by_page = cast(Array, rows.store.scales).reshape(-1, rows.page, SCALES_PER_WORD)
+        scales = powers(gather(scales_by_page, rows.table)[..., 0].ravel())
+        score = functools.partial(shared.shared_scores, page_table=rows.table, far_apart=keys.is_best_read_packed)
+        return _Scorer(score, fp8_q.codes, weights, (cast(Array, rows.store.codes), scales))
+    return _Scorer(shared.shared_scores, fp8_q.codes, weights, _as_fp8(whole(rows), format))
+
+
+class _FP8Rows(NamedTuple):
+    codes: Float[Array, "... d"]
+    scales: Float32[Array, "..."]
+
+
+def _as_fp8(x: Float[Array, "... d"], format: Format) -> _FP8Rows:
+    """Converts to E4M3 with one scale a row. Of MXFP4, that is exact for blocks within 2^13 of the row's largest."""
     if format == FP8_ACTIVATIONS:
         packed = quantize(x, format)
-        return packed.codes, powers(packed.scales[..., 0])
+        return _FP8Rows(packed.codes, powers(packed.scales[..., 0]))
     x = x.astype(jnp.float32)
-    exponent = jnp.maximum(lax.bitcast_convert_type(jnp.abs(x).max(axis=-1), jnp.uint32) >> 23, 9) - 8
-    down, up = (powers(e.astype(jnp.uint8)) for e in (254 - exponent, exponent))
-    return (x * down[..., None]).astype(jnp.float8_e4m3fn), up
-
-
-def kernel(q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None) -> Int[Array, "t k"]:
-    from pallas_kernels.indexer import paged, scoring, shared, top_k
-
-    rows, width, spare = keys.rows, top_k.padded_width(keys.width), scoring.HEADS - q.shape[1]
-    q, weights = jnp.pad(q, ((0, 0), (0, spare), (0, 0))), jnp.pad(weights.astype(jnp.float32), ((0, 0), (0, spare)))
-    if format is None or format.fnuz:
-        score, tables = shared.shared_scores, (whole(rows), jnp.ones(len(rows), jnp.float32))
-    elif format == MXFP4 and isinstance(rows, Paged) and reads_pages(keys):
-        assert rows.page == scoring.PAGE
-        score, tables = paged.paged_scores, (rows.store.codes, rows.store.scales, rows.table)
-    else:
-        q, scales = _as_fp8(q, format)
-        weights *= scales
-        if format == FP8_ACTIVATIONS and isinstance(rows, Paged):
-            exponents = gather(cast(Array, rows.store.scales).reshape(-1, rows.page, 4), rows.table)[..., 0]
-            score = functools.partial(shared.shared_scores, page_table=rows.table, far_apart=reads_pages(keys))
-            tables = rows.store.codes, powers(exponents.ravel())
-        else:
-            score, tables = shared.shared_scores, _as_fp8(whole(rows), format)
-
-    def select(q: Array, weights: Array, start: Array, count: Array) -> Array:
-        return top_k.top_k(cast(Any, score)(q, weights, *tables, start, count, width), count, k)
-
-    ranges = keys.start.astype(jnp.int32), keys.count.astype(jnp.int32)
-    return map_chunks(select, max(1, SCORE_BYTES // (2 * width)), q, weights, *ranges)
+    amax_exponent = lax.bitcast_convert_type(jnp.abs(x).max(axis=-1), jnp.uint32) >> formats.FLOAT32_MANTISSA_BITS
+    # The largest value becomes 256 or 384, which is as high as E4M3 goes. The floor keeps the scale a normal float.
+    exponent = jnp.maximum(amax_exponent, 9) - 8
+    reciprocal = powers(formats.reciprocal_exponents(exponent).astype(jnp.uint8))
+    scales = powers(exponent.astype(jnp.uint8))
+    return _FP8Rows((x * reciprocal[..., None]).astype(jnp.float8_e4m3fn), scales)
 
 
 @functools.cache
-def _kernel_for(format: Format | None) -> Callable[..., Any]:
+def _kernel_for(format: Format | None) -> Callable[..., Picks]:
+    """Gives the kernel the golden's signature, as one function for each format, so that jit traces it once."""
     return functools.partial(kernel, format=format)
 
 
-def select(
-    q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None, backend: str
-) -> Int[Array, "t k"]:
-    """The k best keys of each token. `q` and the keys are rounded to `format` already."""
-    return dispatch.run(
-        "indexer", backend, unsupported_reason(q, k), _kernel_for(format), golden, q, weights, keys, k=k
-    )
+# The op.
+
+
+def select(q: Queries, weights: Weights, keys: KVView, k: int, format: Format | None, backend: str) -> Picks:
+    """Picks each token's best keys.
+
+    Args:
+        q: The indexer's queries.
+        weights: The weight of each of their heads, which may be negative.
+        keys: The indexer's compressed keys, and which of them each token sees.
+        k: How many to pick.
+        format: What `q` and the keys are rounded to already. The kernel relies on it.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The top-k indices, counted from `keys.start`: ascending, and then -1 where a token sees fewer than k.
+    """
+    reason = unsupported_reason(q, keys, k)
+    return dispatch.run("indexer", backend, reason, _kernel_for(format), golden, q, weights, keys, k=k)
 
 
 def attention_shares(
     logits: Float32[Array, "t heads n"], total: Float32[Array, "t heads"], seen: Bool[Array, "t n"]
 ) -> Float32[Array, "t n"]:
-    """What the indexer learns to predict: p[s] ∝ Σₕ exp(logits[h, s] - total[h]), over the rows that are `seen`.
+    """Computes what the indexer learns to predict: p[s] ∝ Σₕ exp(logits[h, s] - lse[h]).
 
-    The peak is taken out, as a head may give the compressed rows next to nothing.
+    Args:
+        logits: Attention's logits for the compressed rows. On a mesh, those of this device's heads.
+        total: The log-sum-exp of attention's whole softmax, with the window and the sink.
+        seen: The rows that count.
+
+    Returns:
+        A distribution over the rows that are seen, for each token.
     """
-    logs = jnp.where(seen[:, None], logits, UNSEEN) - total[:, :, None]
-    mass = jnp.exp(logs - collectives.pmax(logs.max(axis=(1, 2), keepdims=True), TENSOR)).sum(axis=1)
-    mass = collectives.psum(mass, TENSOR)
+    log_probabilities = jnp.where(seen[:, None], logits, UNSEEN) - total[:, :, None]
+    # Every head may give the compressed rows next to nothing, so the largest term is factored out.
+    largest = collectives.pmax(log_probabilities.max(axis=(1, 2), keepdims=True), TENSOR)
+    mass = collectives.psum(jnp.exp(log_probabilities - largest).sum(axis=1), TENSOR)
     return jnp.where(seen, mass / mass.sum(axis=1, keepdims=True), 0)

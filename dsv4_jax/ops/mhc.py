@@ -1,4 +1,14 @@
-"""Hyper-connections: how a sublayer reads from, and writes to, the n residual streams."""
+"""Manifold-constrained hyper-connections (mHC): how a sublayer reads from, and writes to, the n residual streams.
+
+    logits = scale · (fn @ RMSNorm(streams, flattened)) + base         in three parts, each with its own scale
+    pre = sigmoid(logits) + eps,  post = 2 sigmoid(logits),  comb = Sinkhorn(logits)
+
+    x = RMSNorm(Σᵢ pre[i] · streams[i])                                the sublayer's input
+    streams[j] <- post[j] · y + Σᵢ comb[i, j] · streams[i]             given its output y
+
+The op is one sublayer's write together with the next one's read, so that the streams cross memory once for both.
+`explain` and `goldens` call it "hyper".
+"""
 
 import functools
 import math
@@ -16,160 +26,266 @@ from dsv4_jax.ops.common import einsum, norm
 from dsv4_jax.quant.formats import as_stored
 
 Streams = Float[Array, "t n d"]
+Gain = Float[Array, " d"]
+"""The weight of the sublayer's RMSNorm."""
+_Squares = Float32[Array, "t n n"]
 
 
 class Mix(NamedTuple):
-    numbers: Float32[Array, "t 2*n+n*n"]
+    """The coefficients of one sublayer's hyper-connection, for each token."""
 
-    @property
-    def _n(self) -> int:
-        return math.isqrt(self.numbers.shape[1] + 1) - 1
+    numbers: Float32[Array, "t 2*n+n*n"]
+    """`pre`, `post` and `comb` side by side, as the kernels write them."""
 
     @property
     def pre(self) -> Float32[Array, "t n"]:
         """How much of each stream the sublayer reads."""
-        return self.numbers[:, : self._n]
+        n = _stream_count(self.numbers)
+        return self.numbers[:, :n]
 
     @property
     def post(self) -> Float32[Array, "t n"]:
-        """How much of its output each stream takes."""
-        return self.numbers[:, self._n : 2 * self._n]
+        """How much of the sublayer's output each stream takes."""
+        n = _stream_count(self.numbers)
+        return self.numbers[:, n : 2 * n]
 
     @property
-    def comb(self) -> Float32[Array, "t n n"]:
-        """[from, to]: how the streams mix meanwhile. Doubly stochastic."""
-        return self.numbers[:, 2 * self._n :].reshape(-1, self._n, self._n)
+    def comb(self) -> _Squares:
+        """How the streams mix meanwhile, indexed [token, from, to]. Each matrix is doubly stochastic."""
+        n = _stream_count(self.numbers)
+        return self.numbers[:, 2 * n :].reshape(-1, n, n)
+
+
+def _stream_count(numbers: Float32[Array, "t 2*n+n*n"]) -> int:
+    return math.isqrt(numbers.shape[1] + 1) - 1  # 2n + n² = (n + 1)² - 1
 
 
 class Residual(NamedTuple):
-    """The streams between two sublayers. The last one's output is added when the next one reads them anyway."""
+    """The streams between two sublayers."""
 
     streams: Streams
     pending: tuple[Float[Array, "t d"], Mix] | None = None
+    """The last sublayer's output and mix. They are written when the next sublayer reads the streams anyway."""
 
     def settled(self) -> Streams:
-        return self.streams if self.pending is None else expand(self.pending[0], self.streams, self.pending[1])
+        """Returns the streams with any pending output written."""
+        if self.pending is None:
+            return self.streams
+        y, mix = self.pending
+        return expand(y, self.streams, mix)
 
 
 class Weights(NamedTuple):
+    """A checkpoint's `hc_*_fn`, `hc_*_base` and `hc_*_scale`."""
+
     fn: Float32[Array, "m n*d"]
     base: Float32[Array, " m"]
     scale: Float32[Array, " parts"]
 
 
 class Constants(NamedTuple):
+    """The config's `hc_sinkhorn_iters`, `hc_eps` and `rms_norm_eps`. These are static."""
+
     rounds: int
     eps: float
     norm_eps: float
 
 
-def _sums(streams: Streams, fn: Float[Array, "m nd"]) -> tuple[Float32[Array, "t m"], Float32[Array, "t 1"]]:
-    """The projections, and the sum of squares."""
-    flat = lax.collapse(streams, 1)
-    wide = as_stored(flat)
-    return einsum("ti,mi->tm", wide if fn.dtype == wide.dtype else flat, fn), (wide * wide).sum(axis=1, keepdims=True)
+class Step(NamedTuple):
+    """What the op returns."""
+
+    streams: Streams
+    """With the previous sublayer's output written."""
+    x: Float[Array, "t d"]
+    """The next sublayer's input, after its norm."""
+    mix: Mix
+    """The next sublayer's coefficients."""
 
 
-def _normed(sums: tuple[Array, Array], width: int, norm_eps: float) -> Float32[Array, "t m"]:
-    return sums[0] * lax.rsqrt(sums[1] / width + norm_eps)
-
-
-def _sinkhorn(logits: Float32[Array, "t n n"], rounds: int, eps: float) -> Float32[Array, "t n n"]:
-    def normalise(x: Array, axis: int) -> Array:
-        return x / (x.sum(axis, keepdims=True) + eps)
-
-    first = normalise(jax.nn.softmax(logits, axis=2) + eps, 1)
-    # Unrolled, this runs faster on a GPU, but takes XLA some 20 seconds to compile.
-    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 2), 1), first)
-
-
-def _mix(sums: tuple[Array, Array], w: Weights, constants: Constants, sinkhorn: Callable[..., Array]) -> Mix:
-    n, (rounds, eps, norm_eps) = Mix(sums[0])._n, constants
-    logits = _normed(sums, w.fn.shape[1], norm_eps) * jnp.repeat(w.scale, np.array([n, n, n * n])) + w.base
-    pre, post, comb = jnp.split(logits, [n, 2 * n], axis=1)
-    comb = sinkhorn(comb.reshape(-1, n, n), rounds, eps).reshape(-1, n * n)
-    return Mix(jnp.concatenate([jax.nn.sigmoid(pre) + eps, 2 * jax.nn.sigmoid(post), comb], axis=1))
+# The golden.
 
 
 @functools.partial(jax.jit, static_argnames="constants")
-def mix_of(streams: Streams, w: Weights, constants: Constants) -> Mix:
-    return _mix(_sums(streams, w.fn), w, constants, _sinkhorn)
-
-
-@functools.partial(jax.jit, static_argnames="constants")
-def final_pre(streams: Streams, w: Weights, constants: Constants) -> Float32[Array, "t n"]:
-    projections = _normed(_sums(streams, w.fn), w.fn.shape[1], constants.norm_eps)
-    return jax.nn.sigmoid(projections * w.scale + w.base) + constants.eps
-
-
-@jax.jit
-def collapse(streams: Streams, pre: Float32[Array, "t n"]) -> Float[Array, "t d"]:
-    """Σᵢ preᵢ · streamᵢ"""
-    return (pre[:, :, None] * as_stored(streams)).sum(axis=1).astype(streams.dtype)
+def golden(residual: Residual, w: Weights, gain: Gain, constants: Constants) -> Step:
+    """Returns the step by the equations at the top of this file."""
+    streams = residual.settled()
+    return _read(streams, mix_of(streams, w, constants), gain, constants)
 
 
 @jax.jit
 def expand(y: Float[Array, "t d"], streams: Streams, mix: Mix) -> Streams:
-    """Stream j becomes postⱼ · y + Σᵢ comb[i, j] · streamᵢ."""
+    """Returns the streams after a sublayer gave `y`: stream j becomes post[j] · y + Σᵢ comb[i, j] · streams[i]."""
     mixed = sum(mix.comb[:, i, :, None] * streams[:, i, None] for i in range(streams.shape[1]))
     return (mix.post[:, :, None] * y[:, None] + mixed).astype(streams.dtype)
 
 
-Step = tuple[Streams, Float[Array, "t d"], Mix]
+@jax.jit
+def collapse(streams: Streams, pre: Float32[Array, "t n"]) -> Float[Array, "t d"]:
+    """Returns Σᵢ pre[i] · streams[i]."""
+    return (pre[:, :, None] * as_stored(streams)).sum(axis=1).astype(streams.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="constants")
-def golden(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> Step:
-    """The settled streams, the next sublayer's input after the norm with weight `gain`, and its mix."""
-    streams = residual.settled()
-    mix = mix_of(streams, w, constants)
-    return streams, norm(collapse(streams, mix.pre), gain, constants.norm_eps), mix
+def mix_of(streams: Streams, w: Weights, constants: Constants) -> Mix:
+    """Returns the coefficients that a sublayer with the weights `w` has for these streams."""
+    return _mix_from_sums(_sums(streams, w.fn), w, constants, _sinkhorn)
 
 
-def unsupported_reason(streams: Streams) -> str | None:
-    _, n, d = streams.shape
-    if streams.dtype != jnp.bfloat16:
-        return f"the kernel takes bfloat16, not {streams.dtype}"
+@functools.partial(jax.jit, static_argnames="constants")
+def final_pre(streams: Streams, w: Weights, constants: Constants) -> Float32[Array, "t n"]:
+    """Returns the `pre` of the last collapse, before the head, which has neither `post` nor `comb`."""
+    projections = _normed_projections(_sums(streams, w.fn), w, constants)
+    return jax.nn.sigmoid(projections * w.scale + w.base) + constants.eps
+
+
+def _read(streams: Streams, mix: Mix, gain: Gain, constants: Constants) -> Step:
+    return Step(streams, norm(collapse(streams, mix.pre), gain, constants.norm_eps), mix)
+
+
+class _Sums(NamedTuple):
+    """All that the mix needs of the streams. The norm is a factor for each token, so it can follow the projection."""
+
+    projections: Float32[Array, "t m"]
+    squares: Float32[Array, "t 1"]
+
+
+def _sums(streams: Streams, fn: Float[Array, "m n*d"]) -> _Sums:
+    flat = lax.collapse(streams, 1)
+    in_float32 = as_stored(flat)
+    operand = in_float32 if fn.dtype == jnp.float32 else flat  # The backward pass projects in bfloat16.
+    return _Sums(einsum("ti,mi->tm", operand, fn), (in_float32 * in_float32).sum(axis=1, keepdims=True))
+
+
+def _normed_projections(sums: _Sums, w: Weights, constants: Constants) -> Float32[Array, "t m"]:
+    return sums.projections * lax.rsqrt(sums.squares / w.fn.shape[1] + constants.norm_eps)
+
+
+def _mix_from_sums(sums: _Sums, w: Weights, constants: Constants, sinkhorn: Callable[..., Any]) -> Mix:
+    n = _stream_count(sums.projections)
+    logits = _normed_projections(sums, w, constants) * jnp.repeat(w.scale, np.array([n, n, n * n])) + w.base
+    pre, post, comb = jnp.split(logits, [n, 2 * n], axis=1)
+    comb = sinkhorn(comb.reshape(-1, n, n), constants.rounds, constants.eps).reshape(-1, n * n)
+    return Mix(jnp.concatenate([jax.nn.sigmoid(pre) + constants.eps, 2 * jax.nn.sigmoid(post), comb], axis=1))
+
+
+def _sinkhorn(logits: _Squares, rounds: int, eps: float) -> _Squares:
+    """Sinkhorn-Knopp: normalizes the rows of exp(logits) and then the columns, `rounds` times."""
+
+    def normalize(x: _Squares, axis: int) -> _Squares:
+        return x / (x.sum(axis, keepdims=True) + eps)
+
+    after_one_round = normalize(jax.nn.softmax(logits, axis=2) + eps, 1)
+    # Unrolled, this runs faster on a GPU, but takes XLA some 20 seconds to compile.
+    return lax.fori_loop(1, rounds, lambda _, x: normalize(normalize(x, 2), 1), after_one_round)
+
+
+# The dispatch rule.
+
+
+def unsupported_reason(residual: Residual, w: Weights, gain: Gain) -> str | None:
+    """Returns why the kernel cannot take these arguments, or None if it can."""
+    activations = [residual.streams, gain]
+    coefficients = list(w)
+    if residual.pending is not None:
+        y, mix = residual.pending
+        activations.append(y)
+        coefficients.append(mix.numbers)
+    if reason := (
+        dispatch.unsupported_dtype(jnp.bfloat16, *activations)
+        or dispatch.unsupported_dtype(jnp.float32, *coefficients, what="weights and a mix")
+    ):
+        return reason
+    _, n, d = residual.streams.shape
     if n != 4 or d % 256 or d > 8192:
         return f"the kernel takes 4 streams whose width is a multiple of 256 up to 8192, not {n} of {d}"
     return None
 
 
-def _forward(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> tuple[Step, Any]:
+# The kernel: one writes the streams and projects them, and a second makes the mix and reads them.
+
+
+def kernel(residual: Residual, w: Weights, gain: Gain, constants: Constants) -> Step:
+    """Returns what `golden` does."""
+    result, _ = _forward(residual, w, gain, constants)
+    return result
+
+
+class _Saved(NamedTuple):
+    streams: Streams
+    sums: _Sums
+
+
+def _forward(residual: Residual, w: Weights, gain: Gain, constants: Constants) -> tuple[Step, _Saved]:
     from pallas_kernels.mhc.collapse import mix_and_collapse
     from pallas_kernels.mhc.expand import PendingWrite, expand_and_project, total_sums
 
-    pending = residual.pending and PendingWrite(residual.pending[0], residual.pending[1].numbers)
-    streams, sums = expand_and_project(residual.streams, pending, w.fn)
-    x, numbers = mix_and_collapse(streams, sums, w.base, w.scale, gain, *constants)
-    return (streams, x, Mix(numbers)), (streams, total_sums(sums, len(x)))
+    pending = None
+    if residual.pending is not None:
+        y, mix = residual.pending
+        pending = PendingWrite(y, mix.numbers)
+    streams, partial_sums = expand_and_project(residual.streams, pending, w.fn)
+    x, numbers = mix_and_collapse(streams, partial_sums, w.base, w.scale, gain, *constants)
+    return Step(streams, x, Mix(numbers)), _Saved(streams, _Sums(*total_sums(partial_sums, len(x))))
 
 
-def kernel(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants) -> Step:
-    return _forward(residual, w, gain, constants)[0]
+# Its VJP: the golden's, from the saved sums, with Sinkhorn's rounds in one kernel and the projections in bfloat16.
 
 
-def _backward(args: Any, saved: Any, cotangent: Step, constants: Constants) -> tuple[Any, ...]:
-    """The golden's VJP, from the saved sums, with Sinkhorn's rounds in one kernel and the products in bfloat16."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _sinkhorn_with_backward_kernel(logits: _Squares, rounds: int, eps: float) -> _Squares:
+    return _sinkhorn(logits, rounds, eps)
+
+
+def _sinkhorn_forward(logits: _Squares, rounds: int, eps: float) -> tuple[_Squares, _Squares]:
+    return _sinkhorn(logits, rounds, eps), logits
+
+
+def _sinkhorn_backward(rounds: int, eps: float, logits: _Squares, d_comb: _Squares) -> tuple[_Squares]:
     from pallas_kernels.mhc import sinkhorn
 
-    (residual, w, gain), (streams, sums) = args, saved
-    with_kernel = jax.custom_vjp(_sinkhorn, nondiff_argnums=(1, 2))
-    with_kernel.defvjp(
-        lambda logits, *rest: (_sinkhorn(logits, *rest), logits),
-        lambda rounds, eps, logits, d_comb: (sinkhorn.gradient(logits, d_comb, rounds, eps),),
-    )
-
-    def from_sums(streams: Streams, sums: tuple[Array, Array], w: Weights, gain: Array) -> Step:
-        mix = _mix(sums, w, constants, with_kernel)
-        return streams, norm(collapse(streams, mix.pre), gain, constants.norm_eps), mix
-
-    d_streams, d_sums, d_w, d_gain = jax.vjp(from_sums, streams, sums, w, gain)[1](cotangent)
-    more, d_fn = jax.vjp(lambda streams, fn: _sums(streams, fn.astype(streams.dtype)), streams, w.fn)[1](d_sums)
-    return *jax.vjp(Residual.settled, residual)[1](d_streams + more), d_w._replace(fn=d_fn), d_gain
+    return (sinkhorn.gradient(logits, d_comb, rounds, eps),)
 
 
-def step(residual: Residual, w: Weights, gain: Float[Array, " d"], constants: Constants, backend: str) -> Step:
-    why, gradient = unsupported_reason(residual.streams), dispatch.Gradient(_forward, _backward)
-    args = residual, w, gain
-    return dispatch.run("hyper", backend, why, kernel, golden, *args, gradient=gradient, constants=constants)
+_sinkhorn_with_backward_kernel.defvjp(_sinkhorn_forward, _sinkhorn_backward)
+
+
+def _backward(
+    args: tuple[Residual, Weights, Gain], saved: _Saved, cotangent: Step, constants: Constants
+) -> tuple[Residual, Weights, Gain]:
+    residual, w, gain = args
+
+    def read(streams: Streams, sums: _Sums, w: Weights, gain: Gain) -> Step:
+        return _read(streams, _mix_from_sums(sums, w, constants, _sinkhorn_with_backward_kernel), gain, constants)
+
+    def project(streams: Streams, fn: Float32[Array, "m n*d"]) -> _Sums:
+        return _sums(streams, fn.astype(streams.dtype))
+
+    _, read_pullback = jax.vjp(read, saved.streams, saved.sums, w, gain)
+    d_streams_by_read, d_sums, d_w, d_gain = read_pullback(cotangent)
+    _, project_pullback = jax.vjp(project, saved.streams, w.fn)
+    d_streams_by_sums, d_fn = project_pullback(d_sums)
+    _, write_pullback = jax.vjp(Residual.settled, residual)
+    (d_residual,) = write_pullback(d_streams_by_read + d_streams_by_sums)
+    return d_residual, d_w._replace(fn=d_fn), d_gain
+
+
+# The op.
+
+
+def step(residual: Residual, w: Weights, gain: Gain, constants: Constants, backend: str) -> Step:
+    """Writes the previous sublayer's output to the streams, and reads the next sublayer's input from them.
+
+    Args:
+        residual: The streams, and the output that is pending, if any.
+        w: The next sublayer's hyper-connection.
+        gain: The weight of its RMSNorm.
+        constants: From the config.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The settled streams, the normed input, and the mix that the next write needs.
+    """
+    reason = unsupported_reason(residual, w, gain)
+    gradient = dispatch.Gradient(_forward, _backward)
+    args = (residual, w, gain)
+    return dispatch.run("hyper", backend, reason, kernel, golden, *args, gradient=gradient, constants=constants)

@@ -1,151 +1,273 @@
-"""The experts: a SwiGLU for each token that was routed to one."""
+"""The MoE's experts, each a SwiGLU with a clamp.
+
+    swiglu(gate, up) = silu(min(gate, limit)) · clip(up, ±limit)
+    y = Σₑ w2[e] (weight[e] · swiglu(w1[e] x, w3[e] x))             over the token's routed experts
+
+The routing weight comes before w2, as in the reference, and so before the rounding of w2's input. No token is dropped,
+however skewed the load.
+"""
 
 import functools
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from dsv4_jax.ops import dispatch, linear
 from dsv4_jax.ops.linear import Weight
 from dsv4_jax.ops.routing import Routing
-from dsv4_jax.quant.formats import FP8_ACTIVATIONS, Format, Packed, as_stored, exponents, fake_quantize
+from dsv4_jax.quant.formats import (
+    FP8_ACTIVATIONS,
+    FP8_WEIGHTS,
+    MXFP4,
+    Format,
+    Packed,
+    as_stored,
+    exponents,
+    fake_quantize,
+)
 from dsv4_jax.quant.rows import gather
+
+if TYPE_CHECKING:
+    from pallas_kernels.gemm.operands import QuantizedWeights
+
+Hidden = Float[Array, "t d"]
 
 
 class Experts(NamedTuple):
     """One expert's weights, or those of many, stacked."""
 
     w1: Weight
+    """The gate projection."""
     w3: Weight
+    """The up projection."""
     w2: Weight
+    """The down projection."""
+
+
+# The golden.
 
 
 def swiglu(gate: Float[Array, "..."], up: Float[Array, "..."], limit: float) -> Float32[Array, "..."]:
-    """silu(min(gate, limit)) · clip(up, ±limit). The gate has no lower clamp."""
-    gate, up, limit = as_stored(gate), as_stored(up), limit or jnp.inf
+    """Returns silu(min(gate, limit)) · clip(up, ±limit). The gate has no lower clamp, and a limit of 0 is none."""
+    gate = as_stored(gate)
+    up = as_stored(up)
+    limit = limit or jnp.inf
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
-def _gated_golden(x: Array, w1: Weight, w3: Weight, limit: float, inputs: Format | None, backend: str = "xla") -> Array:
-    gate, up = (linear.linear(x, w, inputs, backend) for w in (w1, w3))
-    return swiglu(gate, up, limit).astype(x.dtype)
-
-
-def _gated_kernel(x: Array, w1: Packed, w3: Packed, limit: float, inputs: Format | None) -> Array:
-    from pallas_kernels.gemm import gemv
-
-    del inputs
-    return gemv.matmul(x, [linear.stack_of(w1), linear.stack_of(w3)], quantize_input=True, swiglu_limit=limit)
-
-
-def gated(
-    x: Float[Array, "t d"], w1: Weight, w3: Weight, limit: float, inputs: Format | None, backend: str
-) -> Float[Array, "t inner"]:
-    """swiglu(w1 x, w3 x), which for a few tokens is one kernel."""
-    if x.ndim != 2 or len(x) > linear.FEW or linear.unsupported_reason(x, w1) or inputs != FP8_ACTIVATIONS:
-        return _gated_golden(x, w1, w3, limit, inputs, backend)
-    return dispatch.run("linear", backend, None, _gated_kernel, _gated_golden, x, w1, w3, limit=limit, inputs=inputs)
-
-
-def _expert(x: Array, weight: Array, w: Experts, limit: float, inputs: Format | None) -> Array:
-    hidden = weight[:, None] * swiglu(linear.golden(x, w.w1, inputs), linear.golden(x, w.w3, inputs), limit)
-    return linear.golden(hidden.astype(x.dtype), w.w2, inputs)
-
-
 @functools.partial(jax.jit, static_argnames=("limit", "inputs"))
-def golden(
-    x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
-) -> Float32[Array, "t d"]:
-    """Σ w2(weight · swiglu(w1 x, w3 x)) over each token's experts.
+def golden(x: Hidden, routing: Routing, experts: Experts, limit: float, inputs: Format | None) -> Float32[Array, "t d"]:
+    """Returns y by the equations at the top of this file.
 
-    The (token, expert) pairs are sorted into tiles of one expert each. There are tiles enough for any
-    routing, and one expert is dequantized at a time.
+    It loops over tiles of (token, expert) pairs that share their expert, so only one expert is dequantized at a time.
     """
-    (tokens, k), count = routing.experts.shape, experts.w1.shape[0]
-    pairs = tokens * k
-    size = min(256, 1 << (3 * pairs // (2 * count)).bit_length())
-    tiles = min(pairs, pairs // size + count)
+    tokens, k = routing.experts.shape
+    tiling = _tile_by_expert(routing.experts, expert_count=experts.w1.shape[0])
 
-    chosen = jnp.where(routing.experts < 0, count, routing.experts).ravel()
-    load = jnp.bincount(chosen, length=count + 1)
-    padded = -(-load // size) * size
-    order = jnp.argsort(chosen)
-    shift = jnp.cumsum(padded - load) - (padded - load)  # The padding that comes before each expert.
-    place = jnp.zeros(pairs, jnp.int32).at[order].set(jnp.arange(pairs) + shift[chosen[order]])
-    place = jnp.where(chosen < count, place, tiles * size)
-    pair_at = jnp.full(tiles * size, -1).at[place].set(jnp.arange(pairs), mode="drop")
+    def run_expert(pairs: Int[Array, " tile"]) -> Hidden:
+        expert = Experts(*(stack[tiling.expert_of_pair[pairs[0]]] for stack in experts))
+        return _expert(gather(x, pairs // k), gather(routing.weights.ravel(), pairs), expert, limit, inputs)
 
-    def run(pair: Int[Array, " size"]) -> Array:
-        own = Experts(*(w[chosen[pair[0]]] for w in experts))
-        return _expert(gather(x, pair // k), gather(routing.weights.ravel(), pair), own, limit, inputs)
+    def skip(pairs: Int[Array, " tile"]) -> Hidden:
+        return jnp.zeros((len(pairs), x.shape[1]), x.dtype)
 
     @jax.checkpoint
-    def tile(pair: Int[Array, " size"]) -> Array:
-        return lax.cond(pair[0] >= 0, run, lambda _: jnp.zeros((size, x.shape[1]), x.dtype), pair)
+    def run_tile(pairs: Int[Array, " tile"]) -> Hidden:
+        return lax.cond(pairs[0] >= 0, run_expert, skip, pairs)
 
-    outputs = lax.collapse(lax.map(tile, pair_at.reshape(tiles, size)), 0, 2)
-    return as_stored(gather(outputs, place.reshape(tokens, k))).sum(axis=1)
+    by_slot = lax.collapse(lax.map(run_tile, tiling.pair_in_slot), 0, 2)
+    return as_stored(gather(by_slot, tiling.slot_of_pair.reshape(tokens, k))).sum(axis=1)
 
 
-def unsupported_reason(experts: Experts, inputs: Format | None) -> str | None:
-    _, inner, hidden = experts.w1.shape
-    if isinstance(experts.w1, Packed):
-        multiple = 1024 // experts.w1.format.bits
+def _expert(x: Hidden, weight: Float32[Array, " t"], expert: Experts, limit: float, inputs: Format | None) -> Hidden:
+    gate = linear.golden(x, expert.w1, inputs)
+    up = linear.golden(x, expert.w3, inputs)
+    activation = weight[:, None] * swiglu(gate, up, limit)
+    return linear.golden(activation.astype(x.dtype), expert.w2, inputs)
+
+
+class _Tiling(NamedTuple):
+    """The (token, expert) pairs, sorted into tiles of one expert each. Pair p belongs to token p // k."""
+
+    expert_of_pair: Int[Array, " pairs"]
+    slot_of_pair: Int[Array, " pairs"]
+    """Past the last slot for a pair with no expert."""
+    pair_in_slot: Int[Array, "tiles tile"]
+    """-1 for padding."""
+
+
+def _tile_by_expert(chosen: Int[Array, "t k"], expert_count: int) -> _Tiling:
+    pairs = chosen.size
+    # The power of two above 1.5 times the mean load, so that most experts need one tile.
+    tile_size = min(256, 1 << (3 * pairs // (2 * expert_count)).bit_length())
+    tiles = min(pairs, pairs // tile_size + expert_count)  # Enough for any routing.
+    slots = tiles * tile_size
+
+    expert_of_pair = jnp.where(chosen < 0, expert_count, chosen).ravel()  # Pairs with no expert sort last.
+    load = jnp.bincount(expert_of_pair, length=expert_count + 1)
+    padding = -(-load // tile_size) * tile_size - load
+    padding_before = jnp.cumsum(padding) - padding
+    order = jnp.argsort(expert_of_pair)
+    sorted_slots = jnp.arange(pairs) + padding_before[expert_of_pair[order]]
+    slot_of_pair = jnp.zeros(pairs, jnp.int32).at[order].set(sorted_slots)
+    slot_of_pair = jnp.where(expert_of_pair < expert_count, slot_of_pair, slots)
+    pair_in_slot = jnp.full(slots, -1).at[slot_of_pair].set(jnp.arange(pairs), mode="drop")
+    return _Tiling(expert_of_pair, slot_of_pair, pair_in_slot.reshape(tiles, tile_size))
+
+
+# The dispatch rule.
+
+
+def unsupported_reason(x: Hidden, routing: Routing, experts: Experts, inputs: Format | None) -> str | None:
+    """Returns why the kernels cannot take these arguments, or None if they can."""
+    if reason := (
+        dispatch.unsupported_dtype(jnp.bfloat16, x)
+        or dispatch.unsupported_dtype(jnp.int32, routing.experts, what="the experts' numbers")
+        or dispatch.unsupported_dtype(jnp.float32, routing.weights, what="routing weights")
+    ):
+        return reason
+    storages = [stack.format if isinstance(stack, Packed) else stack.dtype for stack in experts]
+    if len(set(storages)) > 1:
+        return f"the kernel takes w1, w3 and w2 in one format, not in {', '.join(map(str, storages))}"
+    storage = storages[0]
+    if isinstance(storage, Format):
+        if storage not in (MXFP4, FP8_WEIGHTS):
+            return f"the kernel takes weights that are packed as released, not in {storage}"
         if inputs not in (FP8_ACTIVATIONS, None):
             return "the kernel takes inputs that are rounded to FP8 in blocks of 128, or not at all"
+        multiple = 128 * 8 // storage.bits  # It reads 128 bytes of a row at a time.
     else:
+        if storage != jnp.bfloat16:
+            return f"the kernel takes packed or bfloat16 weights, not {storage}"
         multiple = 128
-        if experts.w1.dtype != jnp.bfloat16:
-            return f"the kernel takes packed or bfloat16 weights, not {experts.w1.dtype}"
+    _, inner, hidden = experts.w1.shape
     if inner % multiple or hidden % multiple:
         return f"the kernel takes widths that are multiples of {multiple}, not {hidden} and {inner}"
     return None
 
 
-def _matrices(experts: Experts) -> list[Any]:
-    from pallas_kernels.gemm.operands import QuantizedWeights
-
-    return [QuantizedWeights(w.codes, exponents(w.scales)) if isinstance(w, Packed) else w for w in experts]
+# The kernels: one set for inference as released, and one that runs in bfloat16 and has a backward pass.
 
 
-def kernel(
-    x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None
-) -> Float32[Array, "t d"]:
+def kernel(x: Hidden, routing: Routing, experts: Experts, limit: float, inputs: Format | None) -> Float32[Array, "t d"]:
+    """Returns what `golden` does."""
     from pallas_kernels.moe import inference
 
     if not isinstance(experts.w1, Packed) or inputs is None:
-        return _forward(x, routing, experts, limit, inputs)[0]
-    return inference.routed_experts(
-        x, functools.partial(fake_quantize, format=inputs), *routing, _matrices(experts), limit
-    )
+        y, _ = _forward(x, routing, experts, limit, inputs)
+        return y
+    round_input = functools.partial(fake_quantize, format=inputs)
+    return inference.routed_experts(x, round_input, routing.experts, routing.weights, _for_kernels(experts), limit)
 
 
-def _hidden(gate: Array, up: Array, weight: Array, limit: float, inputs: Format | None) -> Array:
+def _for_kernels(experts: Experts) -> "list[QuantizedWeights | Any]":
+    """Packed stacks get E8M0 bytes for scales, and those in bfloat16 stay as they are."""
+    from pallas_kernels.gemm.operands import QuantizedWeights
+
+    return [
+        QuantizedWeights(stack.codes, exponents(stack.scales)) if isinstance(stack, Packed) else stack
+        for stack in experts
+    ]
+
+
+# Their VJP.
+
+
+def _w2_input(gate: Array, up: Array, weight: Array, limit: float, inputs: Format | None) -> Array:
+    """The elementwise work between the products, which the training kernels leave to XLA and its autodiff."""
     return fake_quantize((weight[..., None] * swiglu(gate, up, limit)).astype(gate.dtype), inputs)
 
 
-def _forward(x: Array, routing: Routing, experts: Experts, limit: float, inputs: Format | None) -> tuple[Array, Any]:
+def _forward(
+    x: Hidden, routing: Routing, experts: Experts, limit: float, inputs: Format | None
+) -> tuple[Float32[Array, "t d"], PyTree]:
     from pallas_kernels.moe import training
 
-    hidden = functools.partial(_hidden, limit=limit, inputs=inputs)
-    return training.forward(fake_quantize(x, inputs), *routing, _matrices(experts), hidden)
+    w2_input = functools.partial(_w2_input, limit=limit, inputs=inputs)
+    return training.forward(fake_quantize(x, inputs), routing.experts, routing.weights, _for_kernels(experts), w2_input)
 
 
-def _backward(args: Any, saved: Any, d_y: Array, limit: float, inputs: Format | None) -> tuple[Any, ...]:
+def _backward(
+    args: tuple[Hidden, Routing, Experts],
+    saved: PyTree,
+    d_y: Float32[Array, "t d"],
+    limit: float,
+    inputs: Format | None,
+) -> tuple[Hidden, Routing, Experts | None]:
     from pallas_kernels.moe import training
 
-    (x, routing, experts), hidden = args, functools.partial(_hidden, limit=limit, inputs=inputs)
-    own = fake_quantize(x, inputs), routing.weights, _matrices(experts), hidden
-    d_x, d_weights, d_experts = training.backward(*own, saved, d_y.astype(x.dtype))
-    return d_x, Routing(cast(Any, None), d_weights), d_experts and Experts(*d_experts)
+    x, routing, experts = args
+    w2_input = functools.partial(_w2_input, limit=limit, inputs=inputs)
+    d_x, d_weights, d_stacks = training.backward(
+        fake_quantize(x, inputs), routing.weights, _for_kernels(experts), w2_input, saved, d_y.astype(x.dtype)
+    )
+    d_routing = Routing(experts=cast(Array, None), weights=d_weights)
+    return d_x, d_routing, None if d_stacks is None else Experts(*d_stacks)
+
+
+# The op.
 
 
 def routed_experts(
-    x: Float[Array, "t d"], routing: Routing, experts: Experts, limit: float, inputs: Format | None, backend: str
+    x: Hidden, routing: Routing, experts: Experts, limit: float, inputs: Format | None, backend: str
 ) -> Float32[Array, "t d"]:
-    why, gradient = unsupported_reason(experts, inputs), dispatch.Gradient(_forward, _backward)
-    args = x, routing, experts
-    return dispatch.run("moe", backend, why, kernel, golden, *args, gradient=gradient, limit=limit, inputs=inputs)
+    """Runs each token through its routed experts, and sums their results.
+
+    Args:
+        x: The tokens.
+        routing: Their experts and weights.
+        experts: The stacked weights, packed or not.
+        limit: The SwiGLU's clamp, or 0 for none.
+        inputs: The format that the input of each linear is rounded to, or None.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The sum, in float32.
+    """
+    reason = unsupported_reason(x, routing, experts, inputs)
+    gradient = dispatch.Gradient(_forward, _backward)
+    args = (x, routing, experts)
+    return dispatch.run("moe", backend, reason, kernel, golden, *args, gradient=gradient, limit=limit, inputs=inputs)
+
+
+# The first half of the shared expert. Its kernel's VJP is that of its golden.
+
+
+def gated(
+    x: Hidden, w1: Weight, w3: Weight, limit: float, inputs: Format | None, backend: str
+) -> Float[Array, "t inner"]:
+    """Computes swiglu(w1 x, w3 x). For a few tokens that is one kernel, and else it is two linears.
+
+    Args:
+        x: The tokens.
+        w1: The gate projection, packed or not.
+        w3: The up projection, packed or not.
+        limit: The SwiGLU's clamp, or 0 for none.
+        inputs: The format that `x` is rounded to, or None.
+        backend: One of `dispatch.BACKENDS`.
+
+    Returns:
+        The input of w2, in the type of `x`.
+    """
+    has_few_tokens = x.ndim == 2 and len(x) <= linear.FEW
+    if not has_few_tokens or any(linear.unsupported_reason(x, weight, inputs) for weight in (w1, w3)):
+        return _gated_unfused(x, w1, w3, limit, inputs, backend)
+    return dispatch.run("linear", backend, None, _gated_kernel, _gated_unfused, x, w1, w3, limit=limit, inputs=inputs)
+
+
+def _gated_unfused(
+    x: Hidden, w1: Weight, w3: Weight, limit: float, inputs: Format | None, backend: str = "xla"
+) -> Float[Array, "t inner"]:
+    """With the default backend, this is the golden of `gated`."""
+    gate = linear.linear(x, w1, inputs, backend)
+    up = linear.linear(x, w3, inputs, backend)
+    return swiglu(gate, up, limit).astype(x.dtype)
+
+
+def _gated_kernel(x: Hidden, w1: Packed, w3: Packed, limit: float, inputs: Format) -> Float[Array, "t inner"]:
+    from pallas_kernels.gemm import gemv
+
+    return gemv.matmul(x, [linear.stack_of(w1), linear.stack_of(w3)], quantize_input=True, swiglu_limit=limit)

@@ -1,27 +1,63 @@
-"""The formats by name."""
+"""The public `quantize`, which takes a format by its name and any array that a user may have."""
 
-from typing import Any
+from typing import NoReturn
 
+import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array
 
 from dsv4_jax import _checks
 from dsv4_jax.quant import formats
-from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, MXFP4, Packed
+from dsv4_jax.quant.formats import Packed
 
 _FORMATS = {
-    "fp8": FP8_ACTIVATIONS,
-    "fp8_rows": FP8_ROWS,
-    "fp8_weights": FP8_WEIGHTS,
+    "fp8": formats.FP8_ACTIVATIONS,
+    "fp8_rows": formats.FP8_ROWS,
+    "fp8_weights": formats.FP8_WEIGHTS,
     "fnuz": formats.FNUZ,
     "mxfp8": formats.MXFP8,
-    "mxfp4": MXFP4,
+    "mxfp4": formats.MXFP4,
 }
 
 
-def quantize(x: Any, format: str) -> Packed:
-    """`x` in "fp8", "fp8_rows", "fp8_weights", "fnuz", "mxfp8" or "mxfp4", with blocks along its last axes."""
+def quantize(x: ArrayLike, format: str) -> Packed:
+    """Rounds an array to FP8 or FP4, with a power-of-two scale for each block along its last axes.
+
+    Args:
+        x: Real numbers, from JAX, NumPy or torch. A NaN stays one; in "mxfp4" its whole block becomes NaN.
+        format: "fp8" (E4M3 in blocks of 128), "fp8_rows" (64), "fp8_weights" (128 × 128), "fnuz" (AMD's E4M3, 128),
+            "mxfp8" (E4M3, 32) or "mxfp4" (E2M1, 32).
+
+    Returns:
+        A packed array, with `codes`, `scales`, `shape` and `dequantize()`.
+
+    Raises:
+        ValueError: If `x` is empty, has too few axes or an odd width for FP4, or is being differentiated.
+
+    Example:
+        >>> quantize([0.3, 2.4, 5.1, 6.0], "mxfp4").dequantize()
+        Array([0.5, 2. , 6. , 6. ], dtype=float32)
+    """
     _checks.one_of("format", format, _FORMATS)
-    x, own = jnp.asarray(x), _FORMATS[format]
-    if x.ndim < len(own.block) or not x.size or x.shape[-1] * own.bits % 8:
-        raise ValueError(f"an array of shape {list(x.shape)} cannot be packed in {own}")
-    return formats.quantize(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32), own)
+    chosen = _FORMATS[format]
+    array = _checks.real_array("x", x)
+    if array.ndim < len(chosen.block) or array.size == 0 or array.shape[-1] * chosen.bits % 8:
+        raise ValueError(f"an array of shape {list(array.shape)} cannot be packed in {chosen}")
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        array = array.astype(jnp.float32)
+    return formats.quantize(_without_gradient(jnp.asarray(array)), chosen)
+
+
+@jax.custom_jvp
+def _without_gradient(x: Array) -> Array:
+    """The identity, which refuses to be differentiated: through the codes, JAX would give 0 or NaN without a word."""
+    return x
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
+    raise ValueError(
+        "quantize has no gradient. To pass one straight through, take fixed = jax.lax.stop_gradient(x), "
+        "and then quantize(fixed, format).dequantize() + (x - fixed)"
+    )

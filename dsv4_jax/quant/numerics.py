@@ -11,19 +11,21 @@ from dsv4_jax.quant.formats import FNUZ, FP8_ACTIVATIONS, FP8_ROWS, MXFP4, MXFP8
 
 @dataclasses.dataclass(frozen=True)
 class Numerics:
+    """One mode. Where a format is None, that kind of value is not rounded beyond `dtype`."""
+
     name: str
     dtype: DTypeLike
-    """Of activations, and of the weights that a checkpoint holds in bfloat16."""
+    """The type of activations, and of the weights that the release holds in bfloat16."""
     packed: bool = False
     """Whether FP8 and FP4 weights stay so. If not, they are parameters of type `dtype`."""
     inputs: Format | None = None
-    """Of the input of a quantized linear."""
+    """The format of a quantized linear's input."""
     rows: Format | None = None
-    """Of window and compressed rows, but for their rotary dims."""
+    """The format of the KV cache's rows, in the window and compressed, but for their rotary dims."""
     index: Format | None = None
-    """Of the indexer's queries and keys."""
+    """The format of the indexer's queries and keys."""
     rounds_weights: bool = False
-    """Whether such parameters are rounded to their formats where they are used."""
+    """Whether weights that are parameters are rounded to their formats where they are used."""
 
 
 RELEASE = Numerics("release", jnp.bfloat16, packed=True, inputs=FP8_ACTIVATIONS, rows=FP8_ROWS, index=MXFP4)
@@ -32,11 +34,21 @@ EXACT = Numerics("exact", jnp.float32)
 HYBRID = dataclasses.replace(RELEASE, name="mxfp8", inputs=MXFP8)
 BFLOAT16 = Numerics("bfloat16", jnp.bfloat16)
 QAT = dataclasses.replace(RELEASE, name="qat", packed=False, rounds_weights=True)
+
 MODES = {mode.name: mode for mode in (RELEASE, EXACT, HYBRID, BFLOAT16, QAT)}
 INDEX_FORMATS: dict[str, Format | None] = {"mxfp4": MXFP4, "fp8": FP8_ACTIVATIONS, "fnuz": FNUZ}
 
 
 def named(name: str, index_format: str | None = None) -> Numerics:
+    """Looks a mode up by the words that users give.
+
+    Args:
+        name: A key of `MODES`.
+        index_format: A key of `INDEX_FORMATS`, or None for the mode's own format of the indexer's queries and keys.
+
+    Returns:
+        The mode.
+    """
     _checks.one_of("numerics", name, MODES)
     if index_format is None:
         return MODES[name]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
-from dsv4_jax.ops import attention, dispatch, indexer, linear
+from dsv4_jax.ops import attention, dispatch, linear
 from dsv4_jax.ops.kv_view import KVView
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_ROWS, FP8_WEIGHTS, Packed
 from dsv4_jax.quant.rows import Paged, Store
@@ -23,10 +23,9 @@ from pallas_kernels.target import is_hopper
     ],
 )
 def test_what_the_attention_kernel_takes(shape, dtype, fits):
-    assert (
-        attention.unsupported_reason(jax.ShapeDtypeStruct(shape, dtype), (KVView(jnp.zeros((1, 512)), None, None, 1),))
-        is None
-    ) == fits
+    sources = (KVView(np.zeros((1, 512), jnp.bfloat16), None, None, 1),)
+    reason = attention.unsupported_reason(jax.ShapeDtypeStruct(shape, dtype), sources, np.zeros(shape[1], np.float32))
+    assert (reason is None) == fits
 
 
 def test_the_rule():
@@ -54,7 +53,7 @@ def test_a_kernel_that_was_asked_for_raises_without_a_gpu():
 @pytest.mark.parametrize(("length", "reads"), [(1, True), (4, True), (8, True), (9, False)])
 def test_the_indexer_reads_pages_for_up_to_eight_tokens(requests, length, reads):
     pages = Paged(None, np.zeros(requests * 8), 32)
-    assert indexer.reads_pages(KVView(pages, np.zeros(requests * length), None, 256)) == reads
+    assert KVView(pages, np.zeros(requests * length), None, 256).is_best_read_packed == reads
 
 
 @pytest.mark.parametrize("requests", [1, 6, 16])

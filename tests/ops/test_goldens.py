@@ -86,4 +86,4 @@ def test_minus_one_picks_nothing():
 
 def test_chunks_change_nothing():
     x = jnp.arange(22.0).reshape(11, 2)
-    np.testing.assert_array_equal(common.map_tokens(jnp.sum, common._CHUNK_VALUES // 4, x), x.sum(1))
+    np.testing.assert_array_equal(common.map_tokens(jnp.sum, common.CHUNK_VALUES // 4, x), x.sum(1))
