@@ -11,118 +11,169 @@ from dsv4_jax.config import spellings
 
 _PRESETS = ("tiny", "flash", "pro")
 _MAY_BE_ZERO = ("num_hash_layers", "num_nextn_predict_layers", "original_seq_len", "swiglu_limit")
+_RATIOS = (0, 4, 8, 16, 32, 64, 128)
+_CSA_RATIO = 4
+_MOST_MTP_LAYERS = 8
+_LARGEST_FILE = 10_000_000  # Bytes. A real config has a few thousand.
 
 
 def bundled(name: str) -> Path:
+    """The path of a preset, or of the demo model, that ships with the package."""
     package = Path(__file__).parent.parent
-    folder = package / "_checkpoints"  # Where a wheel keeps what a checkout has beside the package.
-    return (folder if folder.is_dir() else package.parent / "checkpoints") / name
+    in_wheel = package / "_checkpoints"
+    in_checkout = package.parent / "checkpoints"
+    return (in_wheel if in_wheel.is_dir() else in_checkout) / name
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Fields are named as in config.json on the hub. The defaults are what Flash and Pro share."""
+    """The sizes of a model. Fields are named as in config.json on the hub, and default to what Flash and Pro share.
+
+    A value that describes no model raises a ValueError.
+
+    Example:
+        >>> config = dataclasses.replace(dsv4.Config.preset("tiny"), sliding_window=32)
+    """
 
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
     max_position_embeddings: int = 1048576
+    """The most tokens of one sequence."""
     num_nextn_predict_layers: int = 1
+    """The number of multi-token prediction (MTP) layers."""
     rms_norm_eps: float = 1e-6
     bos_token_id: int | None = 0
     eos_token_id: int | tuple[int, ...] | None = 1
 
+    # Attention.
     compress_ratios: tuple[int, ...]
-    """0, 4 or 128 for each layer and then for each MTP layer, which has 0 if it is left out."""
+    """For each layer and then each MTP layer, how many tokens one compressed KV entry stands for.
+
+    0 is the sliding window alone. 4 is compressed sparse attention (CSA), which has an indexer. A power of two from 8
+    to 128 is heavily compressed attention (HCA), for which the releases have 128. MTP layers have 0 if they are left
+    out, and also if the list is longer than all layers together, as it is after `num_hidden_layers` was lowered.
+    """
     num_attention_heads: int
     head_dim: int = 512
+    """The width of each query head, and of the one KV head that they share."""
     q_lora_rank: int
+    """The width of the latent that attention's and the indexer's queries are made from."""
     o_groups: int
+    """The number of groups of heads in the output projection."""
     o_lora_rank: int = 1024
+    """The width that each of those groups is projected to."""
     sliding_window: int = 128
+    """How many of the latest tokens each token attends to uncompressed."""
+
+    # The indexer of CSA.
     index_n_heads: int = 64
     index_head_dim: int = 128
     index_topk: int
+    """How many compressed entries it picks for each token."""
     use_index_cache: bool = False
-    """An approximation: some layers of ratio 4 skip their indexer, and take the picks of the latest one that ran."""
+    """An approximation: some CSA layers skip their indexer, and take the picks of the latest one that ran."""
     index_topk_freq: int = 1
     """With `use_index_cache`, one in so many of those layers runs its indexer."""
     index_topk_pattern: str | None = None
     """Or a letter for each layer of any ratio, which is S where the indexer is skipped."""
 
+    # RoPE.
     qk_rope_head_dim: int = 64
+    """How many of a head's last dimensions are rotated."""
     rope_theta: float = 10000.0
+    """The base in layers of ratio 0."""
     compress_rope_theta: float = 160000.0
+    """The base in the other layers, which alone use YaRN."""
     original_seq_len: int = 65536
     """The length that YaRN stretches by `rope_factor`; 0 turns YaRN off."""
     rope_factor: float = 16.0
     beta_fast: float = 32.0
     beta_slow: float = 1.0
 
+    # The mixture of experts.
     n_routed_experts: int
     num_experts_per_tok: int = 6
     num_hash_layers: int = 3
+    """The first so many layers choose their experts by token id, and the others by score."""
     moe_intermediate_size: int
+    """The inner width of each expert, the shared one included."""
     routed_scaling_factor: float
+    """The sum of a token's routing weights."""
     swiglu_limit: float = 10.0
-    """0 turns the clamp off."""
+    """Where the experts' SwiGLU clamps its inputs; 0 turns the clamp off."""
     expert_dtype: str = "fp4"
+    """The format of packed routed experts: "fp4", or "fp8" as in the -Base releases."""
 
+    # Manifold-constrained hyper-connections (mHC).
     hc_mult: int = 4
+    """The number of residual streams."""
     hc_sinkhorn_iters: int = 20
     hc_eps: float = 1e-6
 
     dspark: bool = False
     """The checkpoint holds a DSpark drafter in place of MTP."""
     _other_keys: str = dataclasses.field(default="{}", compare=False, repr=False)
+    """The keys of config.json that mean nothing here, as JSON, so that they are written again."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is int:
-                self._set(name, _checks.integer(name, value, 0 if name in _MAY_BE_ZERO else 1, 2**31 - 1))
-            elif field.type is float:
-                self._set(name, _checks.number(name, value))
-                if value == 0 and name not in _MAY_BE_ZERO:
-                    raise ValueError(f"{name} must be above 0")
-        if isinstance(self.eos_token_id, list):
-            self._set("eos_token_id", tuple(self.eos_token_id))
-        for token in self._stop_tokens:
-            _checks.integer("eos_token_id", token, 0, self.vocab_size - 1)
-        if self.bos_token_id is not None:
-            _checks.integer("bos_token_id", self.bos_token_id, 0, self.vocab_size - 1)
-        _checks.one_of("expert_dtype", self.expert_dtype, ["fp4", "fp8"])
-        _checks.one_of("use_index_cache", self.use_index_cache, [False, True])
-        if isinstance(pattern := self.index_topk_pattern, list | tuple):
-            self._set("index_topk_pattern", "".join(str(letter)[:1] for letter in pattern))
-        elif not isinstance(pattern, str | None):
-            raise ValueError(f"index_topk_pattern must be a letter for each layer, got {pattern!r}")
+        self._check_numbers()
+        self._check_token_ids()
+        self._check_index_reuse()
         self._check_ratios()
         self._check_sizes()
+        _checks.one_of("expert_dtype", self.expert_dtype, ["fp4", "fp8"])
 
     @classmethod
     def preset(cls, name: str) -> "Config":
-        """One of "tiny", "flash" and "pro"."""
+        """One of the configs that ship with the package.
+
+        Args:
+            name: "flash" or "pro" for the releases' sizes, or "tiny" for a model that runs on any CPU.
+
+        Returns:
+            The config.
+        """
         _checks.one_of("the preset", name, _PRESETS)
         return cls.read(bundled(f"{name}.json"))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Config":
-        """Reads a config.json as the hub, DeepSeek's inference code or transformers spells it."""
-        raw = _checks.json_object(Path(path))
+        """Reads a config.json as the hub, DeepSeek's inference code or transformers spells it.
+
+        Args:
+            path: the file, of at most 10 MB, or the folder that holds it.
+
+        Returns:
+            The config. It keeps the file's unknown keys, which `save` writes again.
+        """
+        file = Path(os.path.expanduser(path))
+        if file.is_dir():
+            file /= "config.json"
+        if (size := file.stat().st_size) > _LARGEST_FILE:
+            raise ValueError(f"{file} has {size:,} bytes, and a config may have {_LARGEST_FILE:,}")
+        raw = _checks.json_object(file)
+        fields = {field.name: field for field in dataclasses.fields(cls) if not field.name.startswith("_")}
         try:
-            keys = spellings.read(raw)
-            fields = [field for field in dataclasses.fields(cls) if not field.name.startswith("_")]
-            missing = [f.name for f in fields if f.default is dataclasses.MISSING and f.name not in keys]
-            if missing:
+            keys = spellings.read(raw, fields)
+            required = [name for name, field in fields.items() if field.default is dataclasses.MISSING]
+            if missing := [name for name in required if name not in keys]:
                 raise ValueError(f"lacks {', '.join(missing)}")
-            known = {field.name: keys.pop(field.name) for field in fields if field.name in keys}
-            return cls(**known, _other_keys=json.dumps(keys))
+            known = {name: _whole_numbers_as_int(value) for name, value in keys.items() if name in fields}
+            unknown = {name: _whole_numbers_as_int(value) for name, value in keys.items() if name not in fields}
+            return cls(**known, _other_keys=json.dumps(unknown))
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise ValueError(f"{file}: {error}") from None
 
     def first_layers(self, layers: int) -> "Config":
-        """The model cut after `layers` layers. A cut model has no MTP layer."""
+        """The model cut after its first layers.
+
+        Args:
+            layers: how many stay.
+
+        Returns:
+            This config if that is all of them, and otherwise one with no MTP layer.
+        """
         if _checks.integer("layers", layers, 1, self.num_hidden_layers) == self.num_hidden_layers:
             return self
         return dataclasses.replace(
@@ -133,56 +184,101 @@ class Config:
         )
 
     def _to_json(self) -> str:
+        """The text of a config.json in the hub's spelling."""
         fields = dataclasses.asdict(self)
-        others = json.loads(fields.pop("_other_keys"))
-        return json.dumps(spellings.write(others | fields), indent=2, sort_keys=True) + "\n"
+        unknown = json.loads(fields.pop("_other_keys"))
+        return json.dumps(spellings.write(unknown | fields), indent=2, sort_keys=True) + "\n"
 
     @property
     def _stop_tokens(self) -> tuple[int, ...]:
-        eos = self.eos_token_id
-        return () if eos is None else eos if isinstance(eos, tuple) else (eos,)
+        """`eos_token_id` as a tuple, whichever form it has."""
+        if self.eos_token_id is None:
+            return ()
+        return self.eos_token_id if isinstance(self.eos_token_id, tuple) else (self.eos_token_id,)
 
     @property
     def _reusing_layers(self) -> list[int]:
-        layers = [i for i, ratio in enumerate(self.compress_ratios[: self.num_hidden_layers]) if ratio == 4]
+        """The CSA layers that skip their indexer. The first never does, since it has no picks to reuse."""
         if not self.use_index_cache:
             return []
+        csa_layers = [i for i in range(self.num_hidden_layers) if self.compress_ratios[i] == _CSA_RATIO]
         if self.index_topk_pattern is not None:
-            return [i for i in layers[1:] if self.index_topk_pattern[i : i + 1] == "S"]
-        return [i for number, i in enumerate(layers) if number % self.index_topk_freq]
+            return [i for i in csa_layers[1:] if self.index_topk_pattern[i : i + 1] == "S"]
+        return [i for number, i in enumerate(csa_layers) if number % self.index_topk_freq]
 
     def _with_index_topk_freq(self, freq: int | None) -> "Config":
+        """This config with one in `freq` indexers running, or as it is for None."""
         if freq is None:
             return self
         return dataclasses.replace(self, use_index_cache=freq != 1, index_topk_freq=freq, index_topk_pattern=None)
 
     def _set(self, name: str, value: Any) -> None:
+        """Brings a field of this frozen object into its one canonical form, so that equal configs hash alike."""
         object.__setattr__(self, name, value)
 
+    def _check_numbers(self) -> None:
+        for field in dataclasses.fields(self):
+            name = field.name
+            value = getattr(self, name)
+            if field.type is int:
+                self._set(name, _checks.integer(name, value, 0 if name in _MAY_BE_ZERO else 1, 2**31 - 1))
+            elif field.type is float:
+                self._set(name, _checks.number(name, value))
+                if value == 0 and name not in _MAY_BE_ZERO:
+                    raise ValueError(f"{name} must be above 0")
+
+    def _check_token_ids(self) -> None:
+        last = self.vocab_size - 1
+        if self.bos_token_id is not None:
+            self._set("bos_token_id", _checks.integer("bos_token_id", self.bos_token_id, 0, last))
+        eos = self.eos_token_id
+        if isinstance(eos, list | tuple):
+            self._set("eos_token_id", tuple(_checks.integer("eos_token_id", token, 0, last) for token in eos))
+        elif eos is not None:
+            self._set("eos_token_id", _checks.integer("eos_token_id", eos, 0, last))
+
+    def _check_index_reuse(self) -> None:
+        _checks.one_of("use_index_cache", self.use_index_cache, [False, True])
+        pattern = self.index_topk_pattern
+        if isinstance(pattern, list | tuple):
+            self._set("index_topk_pattern", "".join(str(letter)[:1] for letter in pattern))
+        elif not isinstance(pattern, str | None):
+            raise ValueError(f"index_topk_pattern must be a letter for each layer, got {pattern!r}")
+
     def _check_ratios(self) -> None:
-        ratios, layers = self.compress_ratios, self.num_hidden_layers
-        if not isinstance(ratios, list | tuple) or len(ratios) < layers:
+        layers = self.num_hidden_layers
+        mtp_layers = _checks.integer("num_nextn_predict_layers", self.num_nextn_predict_layers, 0, _MOST_MTP_LAYERS)
+        if not isinstance(self.compress_ratios, list | tuple) or len(self.compress_ratios) < layers:
             raise ValueError(f"compress_ratios must list a ratio for each of num_hidden_layers = {layers}")
+        ratios = [_checks.integer("each of compress_ratios", ratio, 0) for ratio in self.compress_ratios]
         for ratio in ratios:
-            if _checks.integer("each of compress_ratios", ratio, 0) in (1, 2):
+            if ratio in (1, 2):
                 raise ValueError(f"compress_ratios holds a {ratio}: DeepSeek-V4.1 is not supported")
-            _checks.one_of("each of compress_ratios", ratio, [0, 4, 128])
-        drafts = _checks.integer("num_nextn_predict_layers", self.num_nextn_predict_layers, 0, 8)
-        self._set("compress_ratios", (*ratios, *[0] * drafts)[: layers + drafts])
+            if ratio not in _RATIOS:
+                raise ValueError(f"each of compress_ratios must be 0 or a power of two from 4 to 128, got {ratio}")
+        if len(ratios) > layers + mtp_layers:  # What follows the last layer then belongs to layers that were cut.
+            ratios = ratios[:layers]
+        self._set("compress_ratios", tuple(ratios + [0] * (layers + mtp_layers - len(ratios))))
 
     def _check_sizes(self) -> None:
-        rotary, heads, keys = self.qk_rope_head_dim, self.num_attention_heads, self.index_head_dim
-        rules = {
-            "qk_rope_head_dim must be even, below head_dim and at most index_head_dim": (
-                rotary % 2 == 0 and rotary < self.head_dim and rotary <= keys
-            ),
-            "index_head_dim must be a power of two, and at least 32": keys >= 32 and keys.bit_count() == 1,
-            "o_groups must divide num_attention_heads": heads % self.o_groups == 0,
-            "num_experts_per_tok must be at most n_routed_experts": (self.num_experts_per_tok <= self.n_routed_experts),
-            "hidden_size must be a multiple of 32": self.hidden_size % 32 == 0,
-            "moe_intermediate_size must be a multiple of 32": self.moe_intermediate_size % 32 == 0,
-            "rope_theta and compress_rope_theta must be above 1": (min(self.rope_theta, self.compress_rope_theta) > 1),
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(rule)
+        rotary = self.qk_rope_head_dim
+        if rotary % 2 or rotary >= self.head_dim or rotary > self.index_head_dim:
+            raise ValueError("qk_rope_head_dim must be even, below head_dim and at most index_head_dim")
+        if self.index_head_dim < 32 or self.index_head_dim.bit_count() != 1:  # For its Hadamard transform and FP4.
+            raise ValueError("index_head_dim must be a power of two, and at least 32")
+        if self.num_attention_heads % self.o_groups:
+            raise ValueError("o_groups must divide num_attention_heads")
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise ValueError("num_experts_per_tok must be at most n_routed_experts")
+        for name in ("hidden_size", "moe_intermediate_size"):  # FP4 experts have a scale for each 32 inputs.
+            if getattr(self, name) % 32:
+                raise ValueError(f"{name} must be a multiple of 32")
+        if min(self.rope_theta, self.compress_rope_theta) <= 1:
+            raise ValueError("rope_theta and compress_rope_theta must be above 1")
+
+
+def _whole_numbers_as_int(value: Any) -> Any:
+    """JSON has one kind of number, and some programs write 256 as 256.0."""
+    if isinstance(value, list):
+        return [_whole_numbers_as_int(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 
 import pytest
 
@@ -68,7 +69,9 @@ def test_a_bom_and_unknown_keys(tmp_path, encoding):
         ({"quantization": {"bits": 4}}, "requantizations"),
         ({"expert_dtype": "int4"}, "expert_dtype"),
         ({"compress_ratios": [0, 4]}, "compress_ratios"),
-        ({"compress_ratios": [0, 4, 8, 4]}, "compress_ratios"),
+        ({"compress_ratios": [0, 4, 12, 4]}, "compress_ratios must be 0 or a power of two from 4 to 128, got 12"),
+        ({"compress_ratios": [0, 4, 256, 4]}, "compress_ratios .* got 256"),
+        ({"dsv4_jax": {"version": 2}}, "version is 2.*upgrade"),
         ({"hidden_size": "256"}, "hidden_size"),
         ({"hidden_size": -256}, "hidden_size"),
         ({"dim": 512}, "hidden_size is 256, but dim"),
@@ -94,3 +97,87 @@ def test_a_missing_key_and_a_broken_file(tmp_path):
         Config.read(tmp_path / "config.json")
     with pytest.raises(ValueError, match="'tiny' or 'flash' or 'pro'"):
         Config.preset("small")
+
+
+def without(content, *names):
+    return {key: value for key, value in content.items() if key not in names}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": HUB["rope_scaling"] | {"factor": 32}}, "rope_factor is 32, but .*compress makes it 16"),
+        ({"rope_scaling": {"type": "default"}}, "turns YaRN off, but rope_parameters.compress"),
+        ({"original_seq_len": 640}, "original_seq_len is 640"),
+        ({"rope_theta": 5000}, "rope_theta is 5000"),
+        ({"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32, but partial_rotary_factor makes it 64"),
+        ({"num_hash_layers": 1}, "num_hash_layers is 1, but mlp_layer_types makes it 2"),
+        ({"num_local_experts": 16}, "n_routed_experts is 8, but num_local_experts"),
+        ({"compress_rate_hca": 64}, "is 128, but compress_rate_hca makes it 64"),
+        ({"compress_rates": {SPARSE: 8}}, f"the rate of {SPARSE} must be 4"),
+        ({"rope_parameters": {"main": HUB["rope_scaling"]}}, "rope_parameters.main"),
+    ],
+)
+def test_two_spellings_that_disagree_are_refused(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, TRANSFORMERS | changes)
+
+
+def test_all_spellings_at_once_if_they_agree(tmp_path):
+    assert read(tmp_path, INFERENCE | TRANSFORMERS | HUB) == TINY
+    with pytest.raises(ValueError, match="original_seq_len is 320, but an empty rope_scaling"):
+        read(tmp_path, INFERENCE | {"rope_scaling": None})
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("sliding_window_size", "sliding_window"),
+        ("num_experts_per_token", "num_experts_per_tok"),
+        ("Head_Dim", "head_dim"),
+        ("n_activated_expert", "num_experts_per_tok"),
+        ("rope_scalling", "rope_scaling"),
+        ("index_top_k", "index_topk"),
+    ],
+)
+def test_a_key_close_to_an_absent_one_is_refused_with_both_names(tmp_path, typed, meant):
+    with pytest.raises(ValueError, match=f"unknown key '{typed}' and lacks {meant}:"):
+        read(tmp_path, without(HUB, meant) | {typed: HUB[meant]})
+
+
+def test_a_misspelt_key_of_yarn_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="'beta_fst' and lacks beta_fast"):
+        read(tmp_path, HUB | {"rope_scaling": without(HUB["rope_scaling"], "beta_fast") | {"beta_fst": 8}})
+
+
+def test_keys_of_other_libraries_are_no_misspellings(tmp_path):
+    others = ("use_cache", "pad_token_id", "sep_token_id", "max_seq_len", "max_batch_size", "mlp_bias", "ep_size")
+    assert read(tmp_path, INFERENCE | dict.fromkeys(others, 0)) == read(tmp_path, INFERENCE)
+    assert read(tmp_path, HUB | {"sliding_window_size": 8}) == TINY
+
+
+def test_lowering_the_depth_gives_the_mtp_layer_no_compressor():
+    flash = Config.preset("flash")
+    assert dataclasses.replace(flash, num_hidden_layers=2).compress_ratios == (0, 0, 0)
+    assert dataclasses.replace(flash, num_hidden_layers=42).compress_ratios[-2:] == (128, 0)
+    assert dataclasses.replace(flash, num_hidden_layers=2, compress_ratios=[0, 8, 32]).compress_ratios == (0, 8, 32)
+
+
+def test_files_past_the_limits_are_refused(tmp_path):
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(HUB)[:-1] + ', "notes": ' + "[" * 1200 + "]" * 1200 + "}")
+    with pytest.raises(ValueError, match="notes is nested more than 32 levels"):
+        Config.read(file)
+    os.truncate(file, 10**9)
+    with pytest.raises(ValueError, match="1,000,000,000 bytes"):
+        Config.read(file)
+
+
+def test_a_folder_stands_for_its_config():
+    assert Config.read(ORACLE / "tiny") == TINY
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    assert read(tmp_path, json.loads(json.dumps(HUB), parse_int=float)) == TINY
+    with pytest.raises(ValueError, match=r"hidden_size must be an integer .* got 256\.5"):
+        read(tmp_path, HUB | {"hidden_size": 256.5})
