@@ -92,7 +92,7 @@ def load(
 
 def saved_numerics(source: Source) -> str:
     """The numerics that `save` recorded in a checkpoint, or "release" for any other."""
-    numerics = source.config_keys().get(spellings.ADDITIONS, {}).get("numerics", "release")
+    numerics = (source.config_keys().get(spellings.ADDITIONS) or {}).get("numerics", "release")
     _checks.one_of(f"{spellings.ADDITIONS}.numerics in the config of {source.name}", numerics, MODES)
     return numerics
 

@@ -19,6 +19,7 @@ from dsv4_jax.checkpoint.dspark import Drafter
 from dsv4_jax.checkpoint.load import LoadedFiles
 from dsv4_jax.checkpoint.pack import quantize_weight
 from dsv4_jax.checkpoint.shards import Entry, TensorType
+from dsv4_jax.checkpoint.tokenizer_config import with_tokenizer_config
 from dsv4_jax.config import spellings
 from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import Linear, stored_scales
@@ -72,7 +73,7 @@ def save(model: Model, folder: str | os.PathLike[str], *, keep_drafter: bool = T
         # The exchange of files ends inside `writing`, so that no process goes on before the checkpoint is there.
         with writing(mesh), stack.pop_all():
             if staging:
-                for name, content in files_of(model).items():
+                for name, content in with_tokenizer_config(files_of(model), model.config).items():
                     (staging / name).write_bytes(content)
                 _write_json(staging / files.INDEX, index)
                 _write_json(staging / files.CONFIG, _config_keys(model, drafter))
@@ -198,7 +199,7 @@ def _config_keys(model: Model, drafter: Drafter | None) -> dict[str, Any]:
     config = model.config
     if isinstance(model._files, LoadedFiles) and (stored := model._files.stored_config):
         config = dataclasses.replace(config, **{name: getattr(stored, name) for name in spellings.INDEX_REUSE})
-    keys = json.loads(config._to_json())
+    keys = spellings.with_stand_ins(json.loads(config._to_json()))
     if drafter:
         keys |= drafter.config_keys
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from dsv4_jax.checkpoint.shards import Entry
 
-# From transformers' names to the release's, applied in order.
+# From transformers' names to the release's, applied in order. By default it writes a mixture of the two.
 _RENAMES = [
     (r"^model\.", ""),
     (r"^embed_tokens\.", "embed."),
@@ -28,6 +28,8 @@ _RENAMES = [
     (r"\.compressor\.indexer\.(?:scorer\.)?(wq_b|weights_proj)\.", r".indexer.\1."),
     (r"\.compressor\.indexer\.", ".indexer.compressor."),
     (r"\.compressor\.kv_norm\.", ".compressor.norm."),
+    # When transformers maps its names back to the release's, it renames this norm along with the compressors'.
+    (r"\.attn\.norm\.", ".attn.kv_norm."),
 ]
 
 # transformers holds all of a layer's routed experts in two tensors. Each expert has these matrices in them, in order.

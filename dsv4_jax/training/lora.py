@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from dsv4_jax import _checks
@@ -54,6 +55,8 @@ def add_lora(model: Model, rank: int = 16, *, rngs: nnx.Rngs, alpha: float | Non
     """
     rank = _checks.integer("rank", rank, 1, 1024)
     gain = 1.0 if alpha is None else _checks.number("alpha", alpha) / rank
+    if not isinstance(rngs, nnx.Rngs):
+        raise ValueError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {type(rngs).__name__}")
     model = _frozen_copy(model)
     dtype = model.spec.numerics.dtype
     for linear in _adaptable_linears(model).values():
@@ -111,7 +114,8 @@ def save_lora(model: Model, file: str | os.PathLike[str]) -> None:
     model = parameters.copy(model)  # A module that is used twice is then found at both paths.
     gain = _common_gain(model)
     values = {name: on_host(value) for name, value in parameters.values(model).items()}
-    readable = _user_parameters(model).keys() | {f"{name}.lora.{x}" for name in _adaptable_linears(model) for x in "ab"}
+    adapter_names = {f"{name}.lora.{matrix}" for name in _adaptable_linears(model) for matrix in ("a", "b")}
+    readable = adapter_names.union(_user_parameters(model))
     for name, value in values.items():
         if name not in readable:
             raise ValueError(f"{name} trains, but is no adapter: swap parts of a model in before add_lora")
@@ -145,13 +149,13 @@ def load_lora(model: Model, file: str | os.PathLike[str]) -> Model:
     gain = _read_gain(path, metadata)
     dtype = model.spec.numerics.dtype
 
-    def take(name: str) -> np.ndarray:
+    def take(name: str, dtype: DTypeLike) -> Array:
         entry = unread.pop(name)
         if entry.dtype not in shards.FLOATS:
             raise ValueError(f"{name} in {path} is {entry.dtype}, and must be {' or '.join(shards.FLOATS)}")
         value = shards.read_tensor(entry)
         _check_finite(f"{name} in {path}", value)
-        return value
+        return jnp.asarray(value, dtype)
 
     for name, linear in _adaptable_linears(model).items():
         out, width = linear.weight.shape
@@ -159,11 +163,11 @@ def load_lora(model: Model, file: str | os.PathLike[str]) -> Model:
         b = unread.get(f"{name}.lora.b")
         if not (a and b and a.shape[1:] == (width,) and b.shape == (out, a.shape[0])):
             raise ValueError(f"{path} was made for another model: it has no adapter of {out} × {width} for {name}")
-        linear.lora = Adapter(*(jnp.asarray(take(f"{name}.lora.{x}"), dtype) for x in "ab"), gain)
+        linear.lora = Adapter(take(f"{name}.lora.a", dtype), take(f"{name}.lora.b", dtype), gain)
     for name, variable in _user_parameters(model).items():
         held = variable.get_value()
         if name in unread and unread[name].shape == held.shape:
-            variable.set_value(jnp.asarray(take(name), held.dtype))
+            variable.set_value(take(name, held.dtype))
     if unread:
         raise ValueError(f"{path} was made for another model: this one has no place for {min(unread)}")
     return shard_params(model, model.spec.mesh)

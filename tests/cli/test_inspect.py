@@ -1,8 +1,10 @@
 import json
 import os
 
+import jax
 import pytest
 
+import dsv4_jax as dsv4
 from dsv4_jax.checkpoint import shards
 
 
@@ -31,3 +33,10 @@ def test_flash_has_its_published_size(run):
 def test_a_damaged_shard_is_named(run, copy):
     os.truncate(shard := min(copy.glob("*.safetensors")), 1000)
     assert f"{shard} is cut short" in run("inspect", copy)[0]
+
+
+def test_an_unpacked_checkpoint_has_the_same_parameters(run, exact, tmp_path):
+    dsv4.save(exact, tmp_path)
+    found = json.loads(run("inspect", tmp_path, "--json")[1])
+    assert found["parameters"] == sum(x.size for x in jax.tree.leaves(exact) if x.dtype == "float32")
+    assert (found["numerics"], found["formats"].keys()) == ("exact", {"F32", "I64"})

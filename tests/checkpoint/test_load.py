@@ -1,60 +1,14 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
-import safetensors
 
 import dsv4_jax as dsv4
 from dsv4_jax import _device
 from dsv4_jax.checkpoint import files, shards, transfer
+from tests.checkpoint.helpers import LAYER_1, MTP, assert_same_model, assert_same_weights, contents, overwrite
 from tests.helpers import edit_json
-
-LAYER_1 = "model-00003-of-00007.safetensors"
-
-
-def contents(folder):
-    """By the safetensors library's reading."""
-    return {
-        name: (tensor["dtype"], tensor["shape"], bytes(tensor["data"]))
-        for file in folder.glob("*.safetensors")
-        for name, tensor in safetensors.deserialize(file.read_bytes())
-    }
-
-
-def assert_same_weights(a, b):
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        np.testing.assert_array_equal(x, y)
-
-
-def overwrite(file, name, value):
-    with file.open("r+b") as stream:
-        stream.seek(shards.read_header(file)[name].offset)
-        stream.write(value.tobytes())
-
-
-@pytest.mark.parametrize("case", ["tiny", "tiny_base"])
-def test_save_writes_the_same_bytes(folder, loaded, tmp_path, case):
-    model, want = loaded(case, "release"), contents(folder(case))
-    dsv4.save(model, tmp_path / "a/b")
-    assert contents(tmp_path / "a/b") == want
-    indexes = [json.loads((path / files.INDEX).read_text()) for path in (tmp_path / "a/b", folder(case))]
-    assert indexes[0] == indexes[1]
-    assert dsv4.Config.read(tmp_path / "a/b/config.json") == dsv4.Config.read(folder(case) / "config.json")
-    assert {name: list(x.shape) for name, x in dsv4.named_tensors(model).items()} == {
-        name: shape for name, (_, shape, _) in want.items()
-    }
-
-
-@pytest.mark.parametrize("case", ["tiny", "tiny_base"])
-def test_packing_an_exact_model_gives_the_release_again(folder, loaded, tmp_path, case):
-    packed = dsv4.pack(loaded(case, "exact"))
-    assert jax.tree.structure(packed) == jax.tree.structure(loaded(case, "release"))
-    dsv4.save(packed, tmp_path)
-    headers = [{name: tensor[:2] for name, tensor in contents(path).items()} for path in (tmp_path, folder(case))]
-    assert headers[0] == headers[1]
-    assert_same_weights(dsv4.load(tmp_path, "exact"), loaded(case, "exact"))
 
 
 @pytest.mark.parametrize("case", ["tiny", pytest.param("tiny_base", marks=pytest.mark.slow)])
@@ -62,32 +16,6 @@ def test_tensors_that_are_read_in_pieces_keep_their_bytes(folder, tmp_path, monk
     monkeypatch.setattr(transfer, "PIECE_BYTES", 3000)  # The last pieces overlap.
     dsv4.save(dsv4.load(folder(case)), tmp_path)
     assert contents(tmp_path) == contents(folder(case))
-
-
-def test_saving_over_a_checkpoint_keeps_other_files(copy):
-    (copy / "notes").mkdir()
-    (copy / "notes/config.json").write_text("mine")
-    dsv4.save(dsv4.load(copy, layers=1), copy)
-    assert (copy / "notes/config.json").read_text() == "mine"
-    assert len(list(copy.glob("*.safetensors"))) == 3
-    assert len(dsv4.load(copy).layers) == 1
-    assert list(copy.parent.iterdir()) == [copy]
-
-
-def test_a_failed_save_changes_nothing(copy, loaded, monkeypatch):
-    before, write = {file: file.read_bytes() for file in copy.iterdir()}, shards.write
-
-    def fail_late(file, *args):
-        if file.name == LAYER_1:
-            raise OSError("No space left on device")
-        return write(file, *args)
-
-    monkeypatch.setattr(shards, "write", fail_late)
-    for target in (copy, copy.parent / "new"):
-        with pytest.raises(OSError, match="No space"):
-            dsv4.save(loaded("tiny_base", "release"), target)
-    assert {file: file.read_bytes() for file in copy.iterdir()} == before
-    assert list(copy.parent.iterdir()) == [copy]
 
 
 def test_first_layers_need_only_their_shards(copy, loaded):
@@ -104,7 +32,17 @@ def rename_tensor(folder):
     index.write_text(index.read_text().replace("layers.0.attn.wkv.scale", "layers.0.attn.wkv.weight_scale_inv"))
 
 
+def drop_scale(folder):
+    weight_map = json.loads((folder / files.INDEX).read_text())["weight_map"]
+    del weight_map["layers.0.attn.wkv.scale"]
+    edit_json(folder / files.INDEX, weight_map=weight_map)
+
+
 DAMAGE = {
+    "wkv.weight is F8_E4M3, and the checkpoint lacks layers.0.attn.wkv.scale": drop_scale,
+    "dsv4_jax.numerics in the config .* got 'int4'": lambda f: edit_json(
+        f / "config.json", dsv4_jax={"numerics": "int4"}
+    ),
     f"{LAYER_1} is cut short": lambda f: (f / LAYER_1).write_bytes((f / LAYER_1).read_bytes()[:-1]),
     f"{LAYER_1} is cut short or": lambda f: (f / LAYER_1).write_bytes(b""),
     f"{LAYER_1} has a damaged header": lambda f: (f / LAYER_1).write_bytes(b"\2" + bytes(7) + b"[]"),
@@ -156,7 +94,7 @@ def test_a_model_too_large_is_refused_with_the_sizes(copy, monkeypatch):
 
 def test_dspark_is_skipped_and_mtp_refused(copy, caplog):
     edit_json(copy / "config.json", dspark_block_size=5)
-    (copy / "model-00007-of-00007.safetensors").write_bytes(b"never read")
+    (copy / MTP).write_bytes(b"never read")
     model = dsv4.load(copy)
     assert "mtp.* tensors" in caplog.text
     assert len(model.layers) == 4
@@ -168,3 +106,35 @@ def test_missing_paths(tmp_path):
     for path in (tmp_path, tmp_path / "absent", "tests/absent"):
         with pytest.raises(FileNotFoundError, match=str(path)):
             dsv4.load(path)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "value"),
+    [
+        ("tiny", "layers.1.attn.wkv.scale", np.uint8(255)),
+        ("tiny", "layers.1.ffn.experts.5.w2.scale", np.uint8(255)),
+        ("tiny_base", "layers.1.attn.wkv.scale", np.float32("nan")),
+        ("tiny_base", "layers.1.attn.wkv.scale", np.float32("inf")),
+    ],
+)
+def test_a_scale_of_nan_is_refused_by_name(folder, tmp_path, case, name, value):
+    damaged = shutil.copytree(folder(case), tmp_path / case)
+    overwrite(damaged / LAYER_1, name, value)
+    with pytest.raises(ValueError, match=f"{name} has a scale that is NaN"):
+        dsv4.load(damaged, layers=2)
+
+
+@pytest.mark.parametrize("case", ["tiny", "tiny_base"])
+def test_without_expert_dtype_the_headers_say_which(folder, loaded, tmp_path, case):
+    copied = shutil.copytree(folder(case), tmp_path / case)
+    edit_json(copied / "config.json", expert_dtype=None)
+    assert_same_model(dsv4.load(copied), loaded(case, "release"))
+
+
+def test_locations_that_mean_nothing(folder):
+    with pytest.raises(ValueError, match="a revision is for a hub id"):
+        dsv4.load(folder("tiny"), revision="main")
+    with pytest.raises(ValueError, match="a user who does not exist"):
+        dsv4.load("~no-such-user/model")
+    with pytest.raises(ValueError, match="expected a path, got NoneType"):
+        dsv4.load(None)
