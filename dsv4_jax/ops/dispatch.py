@@ -107,7 +107,8 @@ def run(
     if _recorder.value is not None:
         _recorder.value.choices.append(choice)
     if choice.backend == "xla":
-        return golden(*args, **static)
+        with _recorder(None):  # A golden may call other ops with backend="xla", which no user asked for.
+            return golden(*args, **static)
 
     def bind(function: Callable[..., PyTree]) -> _Partial:
         return _Partial(function, tuple(static.items()))

@@ -35,6 +35,12 @@ def test_a_damaged_shard_is_named(run, copy):
     assert f"{shard} is cut short" in run("inspect", copy)[0]
 
 
+def test_the_reasons_are_this_machines(run):
+    found = json.loads(run("inspect", "--json")[1])
+    reasons = {choice["reason"] for choices in found["kernels"].values() for choice in choices}
+    assert reasons and not any("asked for" in reason for reason in reasons)
+
+
 def test_an_unpacked_checkpoint_has_the_same_parameters(run, exact, tmp_path):
     dsv4.save(exact, tmp_path)
     found = json.loads(run("inspect", tmp_path, "--json")[1])
