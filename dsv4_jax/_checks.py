@@ -101,9 +101,19 @@ def text_file(path: Path) -> str:
 def json_object(path: Path) -> dict[str, Any]:
     """Returns the JSON object that a file holds."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=_unambiguous_object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def _unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a key that has two values, of which `json` would keep the last without a word."""
+    content = {}
+    for key, value in pairs:
+        if key in content and content[key] != value:
+            raise ValueError(f"{key} is given twice, as {content[key]!r:.40} and as {value!r:.40}")
+        content[key] = value
     return content

@@ -181,3 +181,9 @@ def test_whole_numbers_may_have_a_point(tmp_path):
     assert read(tmp_path, json.loads(json.dumps(HUB), parse_int=float)) == TINY
     with pytest.raises(ValueError, match=r"hidden_size must be an integer .* got 256\.5"):
         read(tmp_path, HUB | {"hidden_size": 256.5})
+
+
+def test_a_key_with_two_values_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"sliding_window": 8, ' + json.dumps(HUB)[1:])
+    with pytest.raises(ValueError, match="sliding_window is given twice, as 8 and as 64"):
+        Config.read(tmp_path)
