@@ -419,11 +419,11 @@ class Engine:
                 undo.num_tokens[running.request] = len(running.request.tokens)
                 if width > 1:
                     self._count_drafts(running.request, num_accepted=num_kept[row] - 1)
-                self._append_tokens(running, tokens, logprobs, first=row * width, count=num_kept[row])
+                self._append_tokens(running, tokens, logprobs, row * width, num_kept[row])
         for row, running in enumerate(scheduled.prefilling):
             if num_kept[num_decode_rows + row] and self.scheduler.is_current(running):
                 undo.num_tokens[running.request] = len(running.request.tokens)
-                self._append_tokens(running, tokens, logprobs, first=num_decode_rows * width + row, count=1)
+                self._append_tokens(running, tokens, logprobs, num_decode_rows * width + row, count=1)
         launch.next_step += 1
         if launch.next_step == scheduled.plan.steps:
             self._in_flight.popleft()

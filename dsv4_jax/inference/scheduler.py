@@ -111,6 +111,8 @@ class Scheduler:
         self.running: dict[Request, RunningRequest] = {}  # The oldest first.
 
         self._free_slots = list(reversed(range(sizes.requests)))
+        # By slot, so that a step gathers them for all its decoding requests at once.
+        self._rows = np.zeros((sizes.requests, len(Row._fields)), np.int32)
         self._page_table = np.full((sizes.requests, pages_for(sizes.max_len)), -1, np.int32)
         self._steps_since_prefill = 0
 
@@ -274,6 +276,7 @@ class Scheduler:
         del self.waiting[request]
         self.running[request] = running
         self._free_slots.pop()
+        self._rows[slot] = running.row
         self.counters.reused_tokens += running.num_prefilled
         return running
 
@@ -295,10 +298,11 @@ class Scheduler:
 
     def _fill_decode_part(self, plan: Plan, context_lens: dict[RunningRequest, int]) -> None:
         steps = int(plan.steps)
-        for index, (running, context_len) in enumerate(context_lens.items()):
-            plan.decode.rows[index] = running.row._replace(end=context_len)
+        for running in context_lens:
             running.steps_in_flight += steps
         slots = [running.row.slot for running in context_lens]
+        plan.decode.rows[: len(slots)] = self._rows[slots]
+        plan.decode.rows[: len(slots), Row._fields.index("end")] = list(context_lens.values())
         plan.decode.table[: len(slots)] = self._page_table[slots]
 
     def _fill_prefill_part(self, plan: Plan, chunk_lens: dict[RunningRequest, int]) -> list[RingCopy]:

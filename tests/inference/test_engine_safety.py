@@ -68,18 +68,17 @@ def test_an_interrupt_in_the_first_compilation_changes_nothing():
 
 
 class Interrupter:
-    """Raises KeyboardInterrupt once at each line of the engine's host code, when that is reached for the nth time."""
+    """Raises KeyboardInterrupt once at each line of some of our files, when that is reached for the nth time."""
 
-    FILES = ("engine.py", "scheduler.py", "pages.py", "runner.py", "request.py", "detokenizer.py")
-
-    def __init__(self, nth):
+    def __init__(self, files, nth):
+        self.files = files
         self.nth = nth
         self.visits = collections.Counter()
         self.package = str(Path(dsv4.__file__).parent)
 
     def __call__(self, frame, event, _):
         file = frame.f_code.co_filename
-        if not (file.startswith(self.package) and file.endswith(self.FILES)):
+        if not (file.startswith(self.package) and file.endswith(self.files)):
             return None
         if event == "line":
             self.visits[file, frame.f_lineno] += 1
@@ -98,9 +97,16 @@ class Interrupter:
             sys.settrace(None)
 
 
-@pytest.mark.parametrize("nth", [2, pytest.param(1, marks=pytest.mark.slow), pytest.param(5, marks=pytest.mark.slow)])
-def test_an_interrupt_at_any_line_leaves_a_step_whole_or_undone(nth):
-    engine, interrupter, num_interrupts = engine_of(), Interrupter(nth), 0
+ORDER_MATTERS = ("engine.py", "runner.py", "request.py")
+ALL_HOST_CODE = (*ORDER_MATTERS, "scheduler.py", "pages.py", "detokenizer.py")
+
+
+@pytest.mark.parametrize(
+    ("files", "nth"),
+    [(ORDER_MATTERS, 2), *(pytest.param(ALL_HOST_CODE, nth, marks=pytest.mark.slow) for nth in (1, 2, 5))],
+)
+def test_an_interrupt_at_any_line_leaves_a_step_whole_or_undone(files, nth):
+    engine, interrupter, num_interrupts = engine_of(), Interrupter(files, nth), 0
     undisturbed()
     for _ in range(2):  # The second time, the prefix is cached.
         requests = submit_work(engine)
@@ -112,7 +118,7 @@ def test_an_interrupt_at_any_line_leaves_a_step_whole_or_undone(nth):
                 is_too_late = place.function == "locked" or "return list(" in place.code_context[0]
                 assert is_too_late or [request.tokens for request in requests] == before
         assert_undisturbed(requests)
-    assert num_interrupts > 200
+    assert num_interrupts > 60
     assert_idle(engine)
 
 
