@@ -138,6 +138,13 @@ def test_the_numerics_are_the_checkpoints_own_by_default(run, saved):
     assert run(*command, *saved[:2]) == run(*command, *saved)
 
 
+def test_lora_takes_a_runs_folder(run, saved, model, tmp_path):
+    command = "generate", "Hi", "-n", 0, *saved, "--lora", tmp_path
+    assert "adapters.safetensors" in run(*command)[0]
+    dsv4.save_lora(dsv4.add_lora(model, 2, rngs=nnx.Rngs(0)), tmp_path / "adapters.safetensors")
+    assert run(*command) == (0, "\n", "")
+
+
 def test_a_prompt_that_is_too_long_for_a_file_name(run):
     code, out, _ = run(
         "generate", "語" * 100, "-n", 0, "--json", "--preset", "tiny", "--layers", 1, "--numerics", "exact"
