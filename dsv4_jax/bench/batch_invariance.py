@@ -1,68 +1,114 @@
-"""Which ops give a token other bits when its batch changes."""
+"""Which ops give a token other bits when the rest of its batch changes. The benchmark's name is `neighbours`."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from dsv4_jax.layers.block import Block
 from dsv4_jax.model import Model
-from dsv4_jax.ops import attention, indexer
+from dsv4_jax.ops import attention, indexer, linear, mhc
 from dsv4_jax.ops.kv_view import KVView
-from dsv4_jax.ops.mhc import Residual
-from dsv4_jax.quant.formats import fake_quantize
+from dsv4_jax.quant.formats import Format, fake_quantize
 from dsv4_jax.quant.rows import Paged, Store
 
-_SIZES, _WATCHED, _ROWS = (8, 256, 4096), 4, 4096
+_BATCH_SIZES = (8, 256, 4096)
+_POOL = _BATCH_SIZES[-1]
+"""The tokens that batches are drawn from, and also the rows of the KV cache."""
+_WATCHED = 4
+"""Every batch starts with so many tokens of the pool, whose results are compared."""
+_OTHER_START = 1001
+"""Where in the pool the second choice of their neighbours starts."""
+_ROWS_PER_PAGE = 32
+_ATTENDED_ROWS = 640
+
+
+class _Case(NamedTuple):
+    op: Callable[..., PyTree]
+    """Takes `shared`, and a batch of each of `per_token`."""
+    shared: PyTree
+    per_token: tuple[PyTree, ...]
 
 
 def neighbours(model: Model) -> dict[str, str]:
-    """A few tokens keep their inputs, while the others change: first in content, and then in number."""
-    c, spec, layer, keys = model.config, model.spec, model.layers[-1], map(jax.random.key, itertools.count())
+    """Keeps the inputs of a few tokens while the others change: first in content, and then in number.
+
+    Args:
+        model: Its last layer gives the weights.
+
+    Returns:
+        For each op, what a token's bits depend on: "nothing", "the number of tokens" or "the other tokens".
+    """
+    return {name: _depends_on(case) for name, case in _cases(model).items()}
+
+
+def _cases(model: Model) -> dict[str, _Case]:
+    config = model.config
+    numerics = model.spec.numerics
+    backend = model.spec.backend
+    layer = model.layers[-1]
+    keys = map(jax.random.key, itertools.count())
 
     def normal(*shape: int) -> Array:
-        return jax.random.normal(next(keys), (_SIZES[-1], *shape), spec.numerics.dtype)
+        return jax.random.normal(next(keys), (_POOL, *shape), numerics.dtype)
 
-    def paged(width: int, *format: Any) -> Paged:
-        return Paged(Store.of(normal(width)[:_ROWS], *format), jnp.arange(_ROWS // 32), 32)
+    def cache(width: int, format: Format | None, plain: int = 0) -> Paged:
+        return Paged(Store.of(normal(width), format, plain), jnp.arange(_POOL // _ROWS_PER_PAGE), _ROWS_PER_PAGE)
 
-    def seeing(rows: Paged, count: Array, width: int) -> KVView:
+    def first_rows(rows: Paged, count: Array, width: int) -> KVView:
         return KVView(rows, jnp.zeros_like(count), count % width, width)
 
     def attend(rows: Paged, q: Array, count: Array) -> Array:
-        return attention.attention(q, (seeing(rows, count, 640),), jnp.zeros(q.shape[1]), spec.backend)[0]
+        out, _ = attention.attention(q, (first_rows(rows, count, _ATTENDED_ROWS),), jnp.zeros(q.shape[1]), backend)
+        return out
 
-    def index(rows: Paged, q: Array, weights: Array, count: Array) -> Array:
-        format = spec.numerics.index
-        return indexer.select(fake_quantize(q, format), weights, seeing(rows, count, _ROWS), 512, format, spec.backend)
+    def pick(rows: Paged, q: Array, weights: Array, count: Array) -> Array:
+        q = fake_quantize(q, numerics.index)
+        return indexer.select(q, weights, first_rows(rows, count, _POOL), 512, numerics.index, backend)
 
-    x, count = normal(c.hidden_size), jax.random.randint(next(keys), _SIZES[-1:], 0, _ROWS)
-    routing, heads = layer.ffn.gate(x, count % c.vocab_size), (c.num_attention_heads, c.head_dim)
-    index_inputs = normal(c.index_n_heads, c.index_head_dim), normal(c.index_n_heads), count
-    ops = {
-        "attention": (attend, paged(c.head_dim, spec.numerics.rows, c.qk_rope_head_dim), normal(*heads), count),
-        "indexer": (index, paged(c.index_head_dim, spec.numerics.index), *index_inputs),
-        "moe": (type(layer.ffn.experts).__call__, layer.ffn.experts, x, routing),
-        "linear": (lambda m, x: m(x), layer.attn.wq_a, x),
-        "grouped_linear": (lambda m, o: m.grouped(o.reshape(len(o), c.o_groups, -1)), layer.attn.wo_a, normal(*heads)),
-        "hyper": (lambda m, s: m.hc_ffn.step(Residual(s), m.ffn_norm)[1:], layer, normal(c.hc_mult, c.hidden_size)),
-        "XLA's matmuls": (lambda m, x: m._logits(x), layer.ffn.gate, x),
+    def project_groups(layer: Block, heads: Array) -> Array:
+        return linear.grouped_linear(heads.reshape(len(heads), config.o_groups, -1), layer.attn.wo_a.matrix, backend)
+
+    def read_streams(layer: Block, streams: Array) -> tuple[Array, mhc.Mix]:
+        weights = mhc.Weights(layer.hc_ffn.fn[...], layer.hc_ffn.base[...], layer.hc_ffn.scale[...])
+        constants = mhc.Constants(config.hc_sinkhorn_iters, config.hc_eps, config.rms_norm_eps)
+        step = mhc.step(mhc.Residual(streams), weights, layer.ffn_norm.weight[...], constants, backend)
+        return step.x, step.mix
+
+    def call(module: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        return module(*args)
+
+    x = normal(config.hidden_size)
+    count = jax.random.randint(next(keys), (_POOL,), 0, _POOL)
+    heads = normal(config.num_attention_heads, config.head_dim)
+    index_inputs = (normal(config.index_n_heads, config.index_head_dim), normal(config.index_n_heads), count)
+    return {
+        "attention": _Case(attend, cache(config.head_dim, numerics.rows, config.qk_rope_head_dim), (heads, count)),
+        "indexer": _Case(pick, cache(config.index_head_dim, numerics.index), index_inputs),
+        "moe": _Case(call, layer.ffn.experts, (x, layer.ffn.gate(x, count % config.vocab_size))),
+        "linear": _Case(call, layer.attn.wq_a, (x,)),
+        "grouped_linear": _Case(project_groups, layer, (heads,)),
+        "hyper": _Case(read_streams, layer, (normal(config.hc_mult, config.hidden_size),)),
+        "XLA's matmuls": _Case(lambda weight, x: linear.dense(x, weight, backend), layer.ffn.gate.weight[...], (x,)),
     }
-    return {name: _depends_on(*op) for name, op in ops.items()}
 
 
-def _depends_on(op: Callable[..., Any], shared: Any, *args: Any) -> str:
-    op = jax.jit(op)
+def _depends_on(case: _Case) -> str:
+    op = jax.jit(case.op)
 
-    def bits(size: int, others: int = _WATCHED) -> list[bytes]:
-        tokens = np.r_[:_WATCHED, others : others + size - _WATCHED] % _SIZES[-1]
-        result = op(shared, *jax.tree.map(lambda x: x[tokens], args))
-        return [np.asarray(x[:_WATCHED]).tobytes() for x in jax.tree.leaves(result)]
+    def watched_bits(batch_size: int, neighbours_start: int) -> list[bytes]:
+        others = (neighbours_start + np.arange(batch_size - _WATCHED)) % _POOL
+        batch = np.concatenate([np.arange(_WATCHED), others])
+        results = op(case.shared, *jax.tree.map(lambda x: x[batch], case.per_token))
+        return [np.asarray(result[:_WATCHED]).tobytes() for result in jax.tree.leaves(results)]
 
-    first = [bits(size) for size in _SIZES]
-    if first != [bits(size, 1001) for size in _SIZES]:
+    by_size = [watched_bits(size, _WATCHED) for size in _BATCH_SIZES]
+    if by_size != [watched_bits(size, _OTHER_START) for size in _BATCH_SIZES]:
         return "the other tokens"
-    return "nothing" if all(own == first[0] for own in first) else "the number of tokens"
+    if any(bits != by_size[0] for bits in by_size):
+        return "the number of tokens"
+    return "nothing"

@@ -1,74 +1,111 @@
-"""Checks and times one workload."""
+"""Checks one workload against its golden, and times both."""
 
+import functools
 import importlib
 import statistics
 import timeit
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
-# The most that an H100 SXM was measured to reach, a second: a copy, and an 8192³ matmul in each type.
-BYTES, BF16_FLOPS, FP8_FLOPS = 3.04e12, 791e12, 1503e12
+# The best rates that an H100 SXM was measured to reach: in a copy, and in an 8192³ matmul of each type.
+BYTES_PER_SECOND = 3.04e12
+BF16_FLOPS = 791e12
+FP8_FLOPS = 1503e12
+
 _RUNS = 11
+_FLUSH_VALUES = 1 << 26  # 256 MiB of float32, five times the L2 cache.
+
+Results = dict[str, Any]
+"""What a benchmark reports, in JSON's types."""
 
 
-def relative_error(got: Any, want: Any) -> float:
-    """The worst over the arrays of |got - want| / |want|, in the L2 norm."""
+class Profiler(Protocol):
+    """Traces one call, writes the trace, and returns the µs of each op. `part` tells a benchmark's traces apart."""
 
-    def error(got: jax.Array, want: jax.Array) -> jax.Array:
-        got, want = got.astype(jnp.float32).ravel(), want.astype(jnp.float32).ravel()
+    def __call__(self, call: Callable[[], Any], part: str = "") -> dict[str, float]: ...
+
+
+def relative_error(got: PyTree, want: PyTree) -> float:
+    """Returns the worst over the arrays of |got - want| / |want| in the L2 norm, or NaN if any is."""
+
+    def error(got: Array, want: Array) -> Array:
+        got = got.astype(jnp.float32).ravel()
+        want = want.astype(jnp.float32).ravel()
         return jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
 
     return float(jnp.stack(jax.tree.leaves(jax.tree.map(error, got, want))).max())
 
 
 class Workload(NamedTuple):
-    run: Callable[..., Any]
+    """A call of an op, with what to expect of it."""
+
+    run: Callable[..., PyTree]
     """Takes `args`, and `backend` by name."""
-    args: tuple[Any, ...]
+    args: tuple[PyTree, ...]
     floor: float
-    """Seconds that its arithmetic or its bytes take at least."""
+    """The seconds that its arithmetic or its bytes take at least."""
     tolerance: float
-    error: Callable[[Any, Any], float] = relative_error
+    """The most that `error` may give."""
+    error: Callable[[PyTree, PyTree], float] = relative_error
+    """Takes the kernel's result and the golden's."""
     wall: bool = False
     """Whether it is timed by the clock, with the launches and the gaps between kernels."""
 
 
-def kernel_times(function: Callable[..., Any], *args: Any) -> list[tuple[str, float]]:
-    """The name and µs of each kernel of one call, which starts with nothing in the L2 cache."""
+def measure(name: str, workload: Workload, profile: Profiler | None = None) -> Results:
+    """Times a workload on the kernels and on the goldens. A kernel that gives a wrong result is not timed.
+
+    Args:
+        name: The benchmark's, for the error.
+        workload: What to run.
+        profile: Also traces a call of the kernels, if given.
+
+    Returns:
+        `us`, `xla_us`, `floor_us` and `error`, and any `profile`.
+    """
+    on_kernels = jax.jit(functools.partial(workload.run, backend="pallas"))
+    on_goldens = jax.jit(functools.partial(workload.run, backend="xla"))
+    error = workload.error(on_kernels(*workload.args), on_goldens(*workload.args))
+    if not error <= workload.tolerance:  # So that NaN fails too.
+        raise ValueError(f"{name} is wrong: it is {error:.2g} from its golden, past {workload.tolerance:.2g}")
+    time = wall_time if workload.wall else device_time
+    results: Results = {
+        "us": round(time(on_kernels, *workload.args), 1),
+        "xla_us": round(time(on_goldens, *workload.args), 1),
+        "floor_us": round(1e6 * workload.floor, 1),
+        "error": error,
+    }
+    if profile:
+        results["profile"] = profile(lambda: on_kernels(*workload.args))
+    return results
+
+
+def wall_time(function: Callable[..., PyTree], *args: PyTree) -> float:
+    """Returns the µs from a call until its result is ready, as the median of several calls."""
+    seconds = timeit.repeat(lambda: jax.block_until_ready(function(*args)), repeat=_RUNS, number=1)
+    return 1e6 * statistics.median(seconds)
+
+
+def device_time(function: Callable[..., PyTree], *args: PyTree) -> float:
+    """Returns the summed µs of a call's kernels, as the median of several calls."""
+    return statistics.median(_summed_kernel_time(function, *args) for _ in range(_RUNS))
+
+
+def _summed_kernel_time(function: Callable[..., PyTree], *args: PyTree) -> float:
+    """The µs of one call's kernels by CUPTI. The call starts with none of its inputs in the L2 cache."""
     # The public profiler makes a call of its own first, which would leave the inputs in the cache.
     cupti = importlib.import_module("jax.experimental.mosaic.gpu.profiler").mosaic_gpu_lib._mosaic_gpu_ext
-    _flush(jnp.ones(1 << 26, jnp.float32)).block_until_ready()
+    _read_all(jnp.ones(_FLUSH_VALUES, jnp.float32)).block_until_ready()
     cupti._cupti_init()
     try:
         jax.block_until_ready(function(*args))
     finally:
-        times = cupti._cupti_get_timings(False)
-    return [(name, 1e3 * ms) for name, ms in times]
+        timings = cupti._cupti_get_timings(False)
+    return sum(1e3 * ms for _, ms in timings)
 
 
-def device_time(function: Callable[..., Any], *args: Any) -> float:
-    """The median over several calls of their kernels' summed µs."""
-    return statistics.median(sum(us for _, us in kernel_times(function, *args)) for _ in range(_RUNS))
-
-
-def wall_time(function: Callable[..., Any], *args: Any) -> float:
-    return 1e6 * statistics.median(
-        timeit.repeat(lambda: jax.block_until_ready(function(*args)), repeat=_RUNS, number=1)
-    )
-
-
-def measure(name: str, workload: Workload, profile: Callable[..., Any] | None = None) -> dict[str, Any]:
-    ours, golden = (jax.jit(lambda *args, b=b: workload.run(*args, backend=b)) for b in ("pallas", "xla"))
-    error = workload.error(ours(*workload.args), golden(*workload.args))
-    if not error <= workload.tolerance:
-        raise ValueError(f"{name} is wrong: it is {error:.2g} from its golden, past {workload.tolerance:.2g}")
-    timed = wall_time if workload.wall else device_time
-    times = {"us": timed(ours, *workload.args), "xla_us": timed(golden, *workload.args)}
-    result = {key: round(us, 1) for key, us in (times | {"floor_us": 1e6 * workload.floor}).items()} | {"error": error}
-    return result | ({"profile": profile(lambda: ours(*workload.args))} if profile else {})
-
-
-_flush = jax.jit(jnp.sum)
+_read_all = jax.jit(jnp.sum)

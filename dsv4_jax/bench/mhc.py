@@ -1,25 +1,31 @@
-"""Workloads of the hyper-connections."""
+"""The workload of the hyper-connections."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 
-from dsv4_jax.bench.measure import BYTES, Workload
+from dsv4_jax.bench.measure import BYTES_PER_SECOND, Workload
 from dsv4_jax.ops import mhc
 
+_STREAMS = 4
+_MIX_WIDTH = 2 * _STREAMS + _STREAMS**2
 _TOLERANCE = 2e-3  # Half a bfloat16 step, if every result were rounded the other way.
 
 
 def step(tokens: int, d: int = 4096) -> Workload:
-    """One sublayer's post, and the next one's pre with its norm."""
-    keys = jax.random.split(jax.random.key(0), 5)
-    streams, y = (
-        jax.random.normal(keys[0], (tokens, 4, d), jnp.bfloat16),
-        jax.random.normal(keys[1], (tokens, d), jnp.bfloat16),
+    """Returns one sublayer's write to the streams, and the next one's read with its norm."""
+    streams_key, y_key, mix_key, fn_key, base_key = jax.random.split(jax.random.key(0), 5)
+    streams = jax.random.normal(streams_key, (tokens, _STREAMS, d), jnp.bfloat16)
+    y = jax.random.normal(y_key, (tokens, d), jnp.bfloat16)
+    mix = mhc.Mix(jax.random.uniform(mix_key, (tokens, _MIX_WIDTH)))
+    weights = mhc.Weights(
+        fn=jax.random.normal(fn_key, (_MIX_WIDTH, _STREAMS * d)) * (_STREAMS * d) ** -0.5,
+        base=jax.random.normal(base_key, (_MIX_WIDTH,)),
+        scale=jnp.full(3, 0.5),
     )
-    residual = mhc.Residual(streams, (y, mhc.Mix(jax.random.uniform(keys[2], (tokens, 24)))))
-    fn = jax.random.normal(keys[3], (24, 4 * d)) * (4 * d) ** -0.5
-    weights = mhc.Weights(fn, jax.random.normal(keys[4], (24,)), jnp.full(3, 0.5))
-    run = functools.partial(mhc.step, constants=mhc.Constants(20, 1e-6, 1e-6))
-    return Workload(run, (residual, weights, jnp.ones(d, y.dtype)), (28 * tokens * d + fn.nbytes) / BYTES, _TOLERANCE)
+    args = (mhc.Residual(streams, pending=(y, mix)), weights, jnp.ones(d, jnp.bfloat16))
+    run = functools.partial(mhc.step, constants=mhc.Constants(rounds=20, eps=1e-6, norm_eps=1e-6))
+    # The streams are read, written and read again. `y` is read, and the next input, of the same size, is written.
+    bytes_moved = 3 * streams.nbytes + 2 * y.nbytes + weights.fn.nbytes
+    return Workload(run, args, bytes_moved / BYTES_PER_SECOND, _TOLERANCE)

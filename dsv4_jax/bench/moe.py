@@ -1,10 +1,11 @@
-"""Workloads of the routed experts."""
+"""The workload of the routed experts, at Flash's sizes in FP4."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from dsv4_jax.bench.measure import BYTES, FP8_FLOPS, Workload
+from dsv4_jax.bench.measure import BYTES_PER_SECOND, FP8_FLOPS, Workload
+from dsv4_jax.bench.roofline import MXFP4_BYTES
 from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import moe
@@ -17,18 +18,37 @@ _TOLERANCE = 1.2e-2
 
 
 def routed(tokens: int, skew: float = 0.0) -> Workload:
-    """From the router's logits to the combined output. With a skew, a few experts get most of the tokens."""
-    c, keys = Config.preset("flash"), jax.random.split(jax.random.key(0), 6)
-    count, hidden, inner, k = c.n_routed_experts, c.hidden_size, c.moe_intermediate_size, c.num_experts_per_tok
-    shapes = (count, inner, hidden), (count, inner, hidden), (count, hidden, inner)
-    experts = moe.Experts(*(packed_normal(keys[i], s[2] ** -0.5, s, MXFP4) for i, s in enumerate(shapes)))
-    x, bias = jax.random.normal(keys[3], (tokens, hidden), jnp.bfloat16), jnp.zeros(count)
-    logits = jax.random.normal(keys[4], (tokens, count)) + skew * jax.random.normal(keys[5], (count,))
+    """Makes the work from the router's logits to the combined output.
+
+    Args:
+        tokens: How many there are.
+        skew: The standard deviation of an offset to each expert's logits. With 1, a few experts get most tokens.
+
+    Returns:
+        The workload, whose floor is its products or reading the experts that are hit.
+    """
+    config = Config.preset("flash")
+    count = config.n_routed_experts
+    hidden = config.hidden_size
+    inner = config.moe_intermediate_size
+    k = config.num_experts_per_tok
+
+    w1_key, w3_key, w2_key, x_key, logits_key, skew_key = jax.random.split(jax.random.key(0), 6)
+    experts = moe.Experts(
+        w1=packed_normal(w1_key, hidden**-0.5, (count, inner, hidden), MXFP4),
+        w3=packed_normal(w3_key, hidden**-0.5, (count, inner, hidden), MXFP4),
+        w2=packed_normal(w2_key, inner**-0.5, (count, hidden, inner), MXFP4),
+    )
+    x = jax.random.normal(x_key, (tokens, hidden), jnp.bfloat16)
+    logits = jax.random.normal(logits_key, (tokens, count)) + skew * jax.random.normal(skew_key, (count,))
+    bias = jnp.zeros(count)
 
     def run(x: Array, logits: Array, bias: Array, experts: moe.Experts, backend: str) -> Array:
-        routing = route(logits, bias, k, c.routed_scaling_factor, backend)
-        return moe.routed_experts(x, routing, experts, c.swiglu_limit, FP8_ACTIVATIONS, backend).astype(x.dtype)
+        routing = route(logits, bias, k, config.routed_scaling_factor, backend)
+        return moe.routed_experts(x, routing, experts, config.swiglu_limit, FP8_ACTIVATIONS, backend).astype(x.dtype)
 
-    hit, weights = len(jnp.unique(route(logits, bias, k, 1, "xla").experts)), 3 * hidden * inner
-    floor = max(2 * tokens * k * weights / FP8_FLOPS, hit * weights * 17 / 32 / BYTES)
-    return Workload(run, (x, logits, bias, experts), floor, _TOLERANCE)
+    experts_hit = len(jnp.unique(route(logits, bias, k, 1, "xla").experts))
+    weights_per_expert = 3 * hidden * inner
+    flops = 2 * tokens * k * weights_per_expert
+    bytes_read = experts_hit * weights_per_expert * MXFP4_BYTES
+    return Workload(run, (x, logits, bias, experts), max(flops / FP8_FLOPS, bytes_read / BYTES_PER_SECOND), _TOLERANCE)

@@ -1,15 +1,16 @@
-"""Where the GPU's time goes in a call, by op."""
+"""Where the GPU's time goes in a call, by op and by kernel."""
 
 import collections
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from dsv4_jax.checkpoint import atomic
 
+_VERSION = 1
 _OPS = {
     "experts": ("direct_experts", "streamed", "grouped"),
     "linears": ("direct_matmul", "block_scaled", "to_fp8"),
@@ -21,37 +22,89 @@ _OPS = {
     "copies from the host": ("MemcpyH2D", "fetch_experts"),
     "XLA's matmuls": ("gemm", "nvjet", "sm90"),
 }
-"""By how their kernels' names start. Linears of 17 to 64 tokens share the experts' kernel."""
+"""How the names of each op's kernels start. Linears of 17 to 64 tokens share the experts' kernel.
+
+A kernel that is renamed, and not here, counts as one of XLA's.
+"""
+_OTHER = "XLA's other kernels"
+
+
+class Launch(NamedTuple):
+    """One run of a kernel, or one copy, on the device."""
+
+    start_ns: float
+    duration_ns: float
+    kernel: str
 
 
 def write(folder: Path, name: str, call: Callable[[], Any], part: str = "") -> dict[str, float]:
-    """Writes a trace and each kernel's µs, and returns each op's.
+    """Traces a call. It writes the trace into the folder NAME, and what `summarize` makes of it to NAME.json.
 
-    Kernels that run side by side each count in full, so the ops may sum to more than the time `busy`.
+    Args:
+        folder: Where both go.
+        name: The benchmark's.
+        call: What to trace.
+        part: A suffix for the name, if the benchmark has several traces.
+
+    Returns:
+        The summary's `ops`.
     """
-    name += part and f"_{part}"
+    if part:
+        name = f"{name}_{part}"
     options: Any = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with jax.profiler.trace(folder / name, profiler_options=options):
         jax.block_until_ready(call())
-    data = jax.profiler.ProfileData.from_file(str(max((folder / name).rglob("*.xplane.pb"))))
-    streams = (line for plane in data.planes if plane.name.startswith("/device") for line in plane.lines)
-    events = sorted(
-        (e.start_ns, e.duration_ns, e.name) for s in streams if s.name.startswith("Stream") for e in s.events
-    )
-    kernels: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    busy = reached = 0.0
-    for start, length, kernel in events:
-        op = next((op for op, starts in _OPS.items() if kernel.startswith(starts)), "XLA's other kernels")
-        kernels[op][kernel] += length
-        busy, reached = busy + max(start + length - max(start, reached), 0), max(reached, start + length)
-
-    def us(ns: float) -> float:
-        return round(ns / 1e3, 1)
-
-    ops = {op: us(own.total()) for op, own in sorted(kernels.items(), key=lambda pair: -pair[1].total())}
-    summary = {"busy": us(busy), "launches": len(events)} | ops
-    each = {op: {kernel: us(ns) for kernel, ns in kernels[op].most_common()} for op in ops}
+    latest_trace = max((folder / name).rglob("*.xplane.pb"))  # Their folders are named by the time.
+    summary = summarize(_read_launches(latest_trace))
     with atomic.replacing(folder / f"{name}.json") as file:
-        file.write_text(json.dumps({"version": 1, "ops": summary, "kernels": each}, indent=2))
-    return summary
+        file.write_text(json.dumps(summary, indent=2))
+    return summary["ops"]
+
+
+def summarize(launches: Sequence[Launch]) -> dict[str, Any]:
+    """Sums up the launches of a trace.
+
+    Returns:
+        `version`; `ops`, with the µs in which the device was `busy`, the number of `launches`, and the µs of each op;
+        and `kernels`, with the µs of each op's kernels. Both go from the slowest down. Kernels that run side by side
+        each count in full, so the ops may sum to more than `busy`.
+    """
+    ns_by_op: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for launch in launches:
+        ns_by_op[_op_of(launch.kernel)][launch.kernel] += round(launch.duration_ns)
+
+    ops = {"busy": _us(_busy_ns(launches)), "launches": len(launches)}
+    kernels = {}
+    for op in sorted(ns_by_op, key=lambda op: -ns_by_op[op].total()):
+        ops[op] = _us(ns_by_op[op].total())
+        kernels[op] = {kernel: _us(ns) for kernel, ns in ns_by_op[op].most_common()}
+    return {"version": _VERSION, "ops": ops, "kernels": kernels}
+
+
+def _read_launches(trace: Path) -> list[Launch]:
+    launches = []
+    for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
+        for line in plane.lines:
+            if plane.name.startswith("/device") and line.name.startswith("Stream"):
+                launches += [Launch(event.start_ns, event.duration_ns, event.name) for event in line.events]
+    return sorted(launches)
+
+
+def _op_of(kernel: str) -> str:
+    return next((op for op, prefixes in _OPS.items() if kernel.startswith(prefixes)), _OTHER)
+
+
+def _busy_ns(launches: Sequence[Launch]) -> float:
+    """The time in which at least one kernel ran."""
+    busy = 0.0
+    counted_until = 0.0
+    for launch in sorted(launches):
+        end = launch.start_ns + launch.duration_ns
+        busy += max(end - max(launch.start_ns, counted_until), 0)
+        counted_until = max(counted_until, end)
+    return busy
+
+
+def _us(ns: float) -> float:
+    return round(ns / 1e3, 1)

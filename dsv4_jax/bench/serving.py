@@ -6,41 +6,48 @@ import dataclasses
 import functools
 import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float32, Int
 
+from dsv4_jax.bench.measure import Results
 from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.inference.engine import BURST, Engine
 from dsv4_jax.inference.request import Request
 from dsv4_jax.model import Model, init_cache
 from dsv4_jax.text.tokenizer import Tokenizer
 
-_STEPS = 32
+_TIMED_STEPS = 32
+_CHECKED_REQUESTS = 32
+_MOST_NEW_TOKENS = 256
+_UNSEEN_SOURCES = ("copy.py", "asyncio/locks.py", "_py_abc.py")
+"""Files of Python's standard library that the demo model was not trained on."""
 
 
 @contextlib.contextmanager
 def compilations() -> Iterator[list[str]]:
+    """Yields a list that gains an entry for each program that XLA compiles inside the `with`."""
     events = []
 
-    def note(event: str, *_: Any, **__: Any) -> None:
-        events.extend([event] * event.endswith("backend_compile_duration"))
+    def listen(event: str, *_: Any, **__: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
 
-    jax.monitoring.register_event_duration_secs_listener(note)
+    jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         yield events
     finally:
-        jax.monitoring.unregister_event_duration_listener(note)
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def decode_step_us(engine: Engine, requests: list[Request], steps: int = _STEPS) -> float:
-    """Runs until all of `requests` decode, and then times some steps."""
-    while not all(request.tokens for request in requests):
+def decode_step_us(engine: Engine, requests: Sequence[Request], steps: int = _TIMED_STEPS) -> float:
+    """Runs an engine until all of `requests` decode, and returns the mean µs of the next `steps` steps."""
+    while not all(request.tokens or request.finish_reason for request in requests):
         engine.step()
     for _ in range(3 * BURST):  # Until the bursts have their full length.
         engine.step()
@@ -51,83 +58,146 @@ def decode_step_us(engine: Engine, requests: list[Request], steps: int = _STEPS)
     return 1e6 * (time.perf_counter() - start) / steps
 
 
-def many_requests(model: Model, count: int = 256) -> dict[str, Any]:
-    """Ragged requests, sampled at temperature 1, beside a loop of bare decode steps on as many rows."""
-    rng, max_len = np.random.default_rng(0), min(2048, model.config.max_position_embeddings)
-    weights, structure = jax.tree.flatten(model)
-    cache, tokens = init_cache(model, count, max_len), rng.integers(2, model.config.vocab_size, count, np.int32)
+def many_requests(model: Model, count: int = 256) -> Results:
+    """Serves requests of ragged lengths, which sample at temperature 1. The benchmark's name is `engine`.
 
-    @functools.partial(jax.jit, donate_argnums=1)
-    def bare(weights: list[Array], cache: Cache, tokens: Array) -> tuple[Cache, Array]:
-        logits, cache = jax.tree.unflatten(structure, weights).extend(tokens[:, None], cache, last_only=True)
-        return cache, jax.random.categorical(jax.random.key(cache.lengths[0]), logits)
+    Args:
+        model: The model.
+        count: How many requests run at once.
 
-    @jax.jit
-    def forward(model: Model, tokens: Array) -> Array:
-        return jnp.take_along_axis(jax.nn.log_softmax(model(tokens[None])[0, :-1]), tokens[1:, None], 1)[:, 0]
-
+    Returns:
+        The `us` of a step in which all decode, and the `bare_us` of `extend` and sampling alone on as many rows; the
+        `seconds`, tokens and `compilations` of the whole run; and the `logprob_distance` from one pass of the model.
+    """
+    rng = np.random.default_rng(0)
+    vocab_size = model.config.vocab_size
+    max_len = min(2048, model.config.max_position_embeddings)
+    bare_loop = _BareLoop(model, rng.integers(2, vocab_size, count, np.int32), max_len)
     engine = Engine(model, max_requests=count, max_len=max_len)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(forward.lower(model, np.zeros(max_len, np.int32)).compile)]
-        jobs += [pool.submit(bare.lower(weights, cache, tokens).compile)]
+        one_pass = _logprobs.lower(model, np.zeros(max_len, np.int32))
+        compiling = [pool.submit(one_pass.compile), pool.submit(bare_loop.lower().compile)]
         engine.warm_up()
-        for job in jobs:
+        for job in compiling:
             job.result()
 
-    lengths = rng.integers(1, max_len - 256, count)
+    lengths = rng.integers(1, max_len - _MOST_NEW_TOKENS, count)
     with compilations() as compiled:
         start = time.perf_counter()
-        prompts = [rng.integers(2, model.config.vocab_size, length) for length in lengths]
-        requests = [engine.submit(prompt, int(rng.integers(128, 256)), 1.0, stop_tokens=()) for prompt in prompts]
-        us = decode_step_us(engine, requests)
+        prompts = [rng.integers(2, vocab_size, length) for length in lengths]
+        requests = [
+            engine.submit(prompt, int(rng.integers(128, _MOST_NEW_TOKENS)), 1.0, seed=seed, stop_tokens=())
+            for seed, prompt in enumerate(prompts)
+        ]
+        step_us = decode_step_us(engine, requests)
         engine.run()
         seconds = time.perf_counter() - start
 
-    cache = dataclasses.replace(cache, lengths=jnp.asarray(lengths, jnp.int32))
-    for _ in range(2):
-        start = time.perf_counter()
-        for _ in range(_STEPS):
-            cache, tokens = bare(weights, cache, tokens)
-        jax.block_until_ready(tokens)
-    bare_us = 1e6 * (time.perf_counter() - start) / _STEPS
-
-    def distances(request: Request) -> np.ndarray:
-        tokens = np.resize(np.array([*request.prompt, *request.tokens], np.int32), max_len)
-        return abs(
-            np.asarray(forward(model, tokens))[len(request.prompt) - 1 :][: len(request.tokens)] - request.logprobs
-        )
-
-    distance = np.concatenate([distances(request) for request in requests[:32]])
     return {
-        "us": round(us),
-        "bare_us": round(bare_us),
+        "us": round(step_us),
+        "bare_us": round(bare_loop.step_us(lengths)),
         "compilations": len(compiled),
         "seconds": round(seconds, 2),
         "prompt_tokens": int(lengths.sum()),
         "new_tokens": sum(len(request.tokens) for request in requests),
-        "logprob_distance": {"mean": float(distance.mean())}
-        | dict(zip(("median", "p99", "max"), np.quantile(distance, [0.5, 0.99, 1]).tolist(), strict=True)),
+        "logprob_distance": _logprob_distance(model, requests[:_CHECKED_REQUESTS], max_len),
     }
 
 
-def speculation(model: Model, drafts: tuple[int, ...] = (0, 1, 2, 4)) -> dict[str, Any]:
-    """One request at a time continues source that the demo model was not trained on, for each number of drafts."""
-    tokenizer, results = Tokenizer(model), {}
-    files = (Path(sysconfig.get_path("stdlib"), name) for name in ("copy.py", "asyncio/locks.py", "_py_abc.py"))
-    prompts = [tokenizer.encode(file.read_text("utf-8"))[:length] for file in files for length in (500, 900)]
-    for count in drafts:
-        engine = Engine(model, max_requests=1, max_len=1280, draft_tokens=count, chunk_tokens=127, prefixes=0)
+class _BareLoop:
+    """Decodes with `extend` and sampling alone, which is what a step would cost without an engine."""
+
+    def __init__(self, model: Model, tokens: Int[np.ndarray, " rows"], max_len: int) -> None:
+        self._weights, self._structure = jax.tree.flatten(model)  # Once, as that takes longer than a step.
+        self._cache = init_cache(model, len(tokens), max_len)
+        self._tokens = tokens
+
+    def lower(self) -> jax.stages.Lowered:
+        return _bare_step.lower(self._structure, self._weights, self._cache, self._tokens)
+
+    def step_us(self, context_lens: Int[np.ndarray, " rows"]) -> float:
+        """The mean µs of a step, with the cache taken to hold so many tokens of each row."""
+        self._cache = dataclasses.replace(self._cache, lengths=jnp.asarray(context_lens, jnp.int32))
+        self._run()  # Warms up.
+        start = time.perf_counter()
+        self._run()
+        return 1e6 * (time.perf_counter() - start) / _TIMED_STEPS
+
+    def _run(self) -> None:
+        for _ in range(_TIMED_STEPS):
+            self._cache, self._tokens = _bare_step(self._structure, self._weights, self._cache, self._tokens)
+        jax.block_until_ready(self._tokens)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _bare_step(structure: Any, weights: list[Array], cache: Cache, tokens: Array) -> tuple[Cache, Array]:
+    logits, cache = jax.tree.unflatten(structure, weights).extend(tokens[:, None], cache, last_only=True)
+    return cache, jax.random.categorical(jax.random.key(cache.lengths[0]), logits)
+
+
+@jax.jit
+def _logprobs(model: Model, tokens: Int[Array, " length"]) -> Float32[Array, " length-1"]:
+    """The log-probability of each token but the first, from one pass over the sequence."""
+    distributions = jax.nn.log_softmax(model(tokens[None])[0, :-1])
+    return jnp.take_along_axis(distributions, tokens[1:, None], axis=1)[:, 0]
+
+
+def _logprob_distance(model: Model, requests: Sequence[Request], max_len: int) -> dict[str, float]:
+    """How far the engine's log-probabilities are from those of one pass over each finished sequence."""
+    distances = []
+    for request in requests:
+        padded = np.resize(np.array([*request.prompt, *request.tokens], np.int32), max_len)
+        of_new_tokens = np.asarray(_logprobs(model, padded))[len(request.prompt) - 1 :][: len(request.tokens)]
+        distances.extend(abs(of_new_tokens - request.logprobs))
+    return {
+        "mean": float(np.mean(distances)),
+        "median": float(np.median(distances)),
+        "p99": float(np.quantile(distances, 0.99)),
+        "max": float(np.max(distances)),
+    }
+
+
+def speculation(model: Model, drafts: tuple[int, ...] = (0, 1, 2, 4)) -> Results:
+    """Has one request at a time continue Python source, greedily and at temperature 1.
+
+    Args:
+        model: A trained model with an MTP layer, such as the demo.
+        drafts: The values of `draft_tokens` to try.
+
+    Returns:
+        `tokens_a_second` and the drafts' `acceptance`, for each number of drafts and each temperature.
+    """
+    tokenizer = Tokenizer(model)
+    prompts = []
+    for name in _UNSEEN_SOURCES:
+        tokens = tokenizer.encode(Path(sysconfig.get_path("stdlib"), name).read_text("utf-8"))
+        prompts += [tokens[:500], tokens[:900]]
+
+    results = {}
+    for draft_tokens in drafts:
+        engine = Engine(model, max_requests=1, max_len=1280, draft_tokens=draft_tokens, chunk_tokens=127, prefixes=0)
         engine.warm_up()
         for temperature in (0.0, 1.0):
-            before, seconds, tokens = engine.stats, 0.0, 0
-            for seed, prompt in enumerate(prompts):
-                request = engine.submit(prompt, 256, temperature, seed=seed, stop_tokens=())
-                while not request.tokens:
-                    engine.step()
-                start = time.perf_counter()
-                engine.run()
-                seconds, tokens = seconds + time.perf_counter() - start, tokens + len(request.tokens) - 1
-            accepted, drafted = engine.stats.accepted - before.accepted, engine.stats.drafted - before.drafted
-            result = {"tokens_a_second": round(tokens / seconds), "acceptance": round(accepted / max(drafted, 1), 3)}
-            results[f"{count} drafts, temperature {temperature:g}"] = result
+            name = f"{draft_tokens} drafts, temperature {temperature:g}"
+            results[name] = _decode_one_by_one(engine, prompts, temperature)
     return results
+
+
+def _decode_one_by_one(engine: Engine, prompts: Sequence[Sequence[int]], temperature: float) -> Results:
+    """Times each request from its first new token on, which leaves prefill out."""
+    before = engine.stats
+    seconds = 0.0
+    tokens = 0
+    for seed, prompt in enumerate(prompts):
+        request = engine.submit(prompt, _MOST_NEW_TOKENS, temperature, seed=seed, stop_tokens=())
+        while not request.tokens and not request.finish_reason:
+            engine.step()
+        start = time.perf_counter()
+        engine.run()
+        seconds += time.perf_counter() - start
+        if request.finish_reason == "nan":
+            raise ValueError("the logits are not finite")
+        tokens += len(request.tokens) - 1
+    accepted = engine.stats.accepted - before.accepted
+    drafted = engine.stats.drafted - before.drafted
+    return {"tokens_a_second": round(tokens / seconds), "acceptance": round(accepted / max(drafted, 1), 3)}

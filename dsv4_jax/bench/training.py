@@ -1,44 +1,69 @@
-"""Workloads of training a few layers at the released size."""
+"""The workload of training a few layers at Flash's sizes."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float32
 
-from dsv4_jax.bench.measure import BF16_FLOPS, BYTES, Workload
+from dsv4_jax.bench.measure import BF16_FLOPS, BYTES_PER_SECOND, Workload
+from dsv4_jax.bench.roofline import MXFP4_BYTES
 from dsv4_jax.config.config import Config
 from dsv4_jax.model import Model, abstract
 from dsv4_jax.training import parameters
 from dsv4_jax.training.losses import objective
 from dsv4_jax.training.recipe import Recipe
 
+# Each side rounds some 200 results to bfloat16 along the way, by up to 2^-8, and a few tokens change experts.
+_TOLERANCE = 5e-2
+
+
+class _LossAndGradients(NamedTuple):
+    loss: Float32[Array, ""]
+    gradients: dict[str, Array]
+
 
 def gradients(layers: int = 4, tokens: int = 2048) -> Workload:
-    """The language loss and its gradients, in bfloat16 but for the routed experts, which are packed and frozen."""
+    """Returns the language loss and its gradients on one row, in bfloat16, with the routed experts frozen."""
     config = Config.preset("flash").first_layers(layers)
     model = Model(config, rngs=nnx.Rngs(0), numerics="bfloat16", frozen_experts=True)
-    spec, values = model.spec, parameters.values(model)
+    spec = model.spec
     recipe = Recipe(remat=False, indexer_weight=0, balance_weight=0)
 
-    def run(arrays: list[Array], tokens: Array, backend: str) -> Any:
-        model = jax.tree.unflatten(jax.tree.structure(abstract(dataclasses.replace(spec, backend=backend))), arrays)
-        own = {name: value for name, value in parameters.values(model).items() if ".indexer." not in name}
-        return jax.value_and_grad(
-            lambda own: objective.loss(parameters.replaced(model, own), tokens, recipe=recipe)[0]
-        )(own)
+    def run(weights: list[Array], row: Array, backend: str) -> _LossAndGradients:
+        # The backend is part of a model's structure, so the same weights are put into one that has the other.
+        structure = jax.tree.structure(abstract(dataclasses.replace(spec, backend=backend)))
+        model = jax.tree.unflatten(structure, weights)
 
-    def error(got: Any, want: Any) -> float:
-        """Of the loss, or of all gradients as one vector."""
-        pairs = [(got[1][name].astype(jnp.float32), value.astype(jnp.float32)) for name, value in want[1].items()]
-        squares = jnp.array([(jnp.square(a - b).sum(), jnp.square(b).sum()) for a, b in pairs]).sum(axis=0)
-        return float(jnp.maximum(jnp.sqrt(squares[0] / squares[1]), jnp.abs(got[0] / want[0] - 1)))
+        def loss(trained: dict[str, Array]) -> Array:
+            total, _ = objective.loss(parameters.replaced(model, trained), row, recipe=recipe)
+            return total
 
-    dense = sum(value.size for name, value in values.items() if name != "embed.weight")
-    experts = layers * config.n_routed_experts * 3 * config.hidden_size * config.moe_intermediate_size
-    floor = 6 * tokens * dense / BF16_FLOPS + 2 * experts * 17 / 32 / BYTES
-    args = jax.tree.leaves(model), jax.random.randint(jax.random.key(0), (1, tokens), 0, config.vocab_size)
-    # Each side rounds some 200 results to bfloat16 along the way, by up to 2^-8, and a few tokens change experts.
-    return Workload(run, args, floor, 5e-2, error, wall=True)
+        # This loss does not reach the indexers.
+        trained = {name: value for name, value in parameters.values(model).items() if ".indexer." not in name}
+        return _LossAndGradients(*jax.value_and_grad(loss)(trained))
+
+    row = jax.random.randint(jax.random.key(0), (1, tokens), 0, config.vocab_size)
+    return Workload(run, (jax.tree.leaves(model), row), _floor(model, tokens), _TOLERANCE, _error, wall=True)
+
+
+def _floor(model: Model, tokens: int) -> float:
+    """Three products for each dense weight, and reading every expert once forward and once backward."""
+    config = model.config
+    dense_weights = sum(value.size for name, value in parameters.values(model).items() if name != "embed.weight")
+    weights_per_expert = 3 * config.hidden_size * config.moe_intermediate_size
+    expert_bytes = config.num_hidden_layers * config.n_routed_experts * weights_per_expert * MXFP4_BYTES
+    return 6 * tokens * dense_weights / BF16_FLOPS + 2 * expert_bytes / BYTES_PER_SECOND
+
+
+def _error(got: _LossAndGradients, want: _LossAndGradients) -> float:
+    """The relative error of the loss, or that of all gradients as one vector if it is larger."""
+    squared_distance = 0.0
+    squared_norm = 0.0
+    for name, gradient in want.gradients.items():
+        wanted = gradient.astype(jnp.float32)
+        squared_distance += jnp.square(got.gradients[name].astype(jnp.float32) - wanted).sum()
+        squared_norm += jnp.square(wanted).sum()
+    return float(jnp.maximum(jnp.sqrt(squared_distance / squared_norm), jnp.abs(got.loss / want.loss - 1)))

@@ -1,8 +1,8 @@
-"""The benchmarks, at the released models' shapes, on random data."""
+"""The benchmarks by name. They run at the released models' shapes, on random data unless they name a checkpoint."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dsv4_jax.bench import (
     attention,
@@ -18,7 +18,7 @@ from dsv4_jax.bench import (
     training,
     whole,
 )
-from dsv4_jax.bench.measure import Workload
+from dsv4_jax.bench.measure import Results, Workload
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "attention_prefill": functools.partial(attention.prefill, heads=64, picks=512),
@@ -39,35 +39,45 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "hyper_decode": functools.partial(mhc.step, tokens=16),
     "train_4_layers": training.gradients,
 }
+"""The benchmarks of kernels. A workload allocates its arrays, so each is made only when it is run."""
 
 
-class OfModel(NamedTuple):
-    run: Callable[..., dict[str, Any]]
-    layers: int | None
-    """None takes the whole config, and no weights."""
+class ModelBenchmark(NamedTuple):
+    """A benchmark of a whole model."""
+
+    run: Callable[..., Results]
+    """Takes the model; or its config, if `makes_its_own_model`."""
+    layers: int | None = None
+    """How many of the model's first layers it takes. None takes all."""
     checkpoint: str | None = None
     """What it runs on unless told otherwise. None is Flash with random weights."""
+    makes_its_own_model: bool = False
     profiled: bool = False
+    """Whether `run` takes a `profile`."""
 
 
-def _timed(run: Callable[..., dict[str, Any]], layers: int, **sizes: int) -> OfModel:
-    return OfModel(functools.partial(run, **sizes), layers, profiled=True)
+def _prefill(layers: int, tokens: int) -> ModelBenchmark:
+    return ModelBenchmark(functools.partial(latency.prefill, tokens=tokens), layers, profiled=True)
 
 
-OF_MODELS = {
-    "prefill_4_layers": _timed(latency.prefill, 4, tokens=4096),
-    "decode_4_layers_b1": _timed(latency.decode, 4, requests=1, context=4096),
-    "decode_4_layers_b16": _timed(latency.decode, 4, requests=16, context=4096),
-    "prefill_16_layers": _timed(latency.prefill, 16, tokens=8192),
-    "decode_16_layers_b1": _timed(latency.decode, 16, requests=1, context=8192),
-    "decode_16_layers_b16": _timed(latency.decode, 16, requests=16, context=8192),
-    "decode_16_layers_1m": _timed(latency.decode, 16, requests=1, context=1_048_000),
-    "long_prompts": OfModel(latency.long_prompts, 4),
-    "whole_generation": OfModel(whole.generation, None, profiled=True),
-    "whole_lora": OfModel(whole.lora, None, profiled=True),
-    "loading": OfModel(startup.loading, 2),
-    "compiling": OfModel(startup.compiling, None),
-    "engine": OfModel(serving.many_requests, 4),
-    "speculation": OfModel(serving.speculation, 2**31, "demo"),
-    "neighbours": OfModel(batch_invariance.neighbours, 1),
+def _decode(layers: int, requests: int, context: int) -> ModelBenchmark:
+    return ModelBenchmark(functools.partial(latency.decode, requests=requests, context=context), layers, profiled=True)
+
+
+MODEL_BENCHMARKS = {
+    "prefill_4_layers": _prefill(layers=4, tokens=4096),
+    "decode_4_layers_b1": _decode(layers=4, requests=1, context=4096),
+    "decode_4_layers_b16": _decode(layers=4, requests=16, context=4096),
+    "prefill_16_layers": _prefill(layers=16, tokens=8192),
+    "decode_16_layers_b1": _decode(layers=16, requests=1, context=8192),
+    "decode_16_layers_b16": _decode(layers=16, requests=16, context=8192),
+    "decode_16_layers_1m": _decode(layers=16, requests=1, context=1_048_000),
+    "long_prompts": ModelBenchmark(latency.long_prompts, layers=4),
+    "whole_generation": ModelBenchmark(whole.generation, makes_its_own_model=True, profiled=True),
+    "whole_lora": ModelBenchmark(whole.lora, makes_its_own_model=True, profiled=True),
+    "loading": ModelBenchmark(startup.loading, layers=2),
+    "compiling": ModelBenchmark(startup.compiling, makes_its_own_model=True),
+    "engine": ModelBenchmark(serving.many_requests, layers=4),
+    "speculation": ModelBenchmark(serving.speculation, checkpoint="demo"),
+    "neighbours": ModelBenchmark(batch_invariance.neighbours, layers=1),
 }

@@ -3,7 +3,7 @@
 import functools
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import rich
 import typer
@@ -13,24 +13,28 @@ from rich.table import Table
 import dsv4_jax as dsv4
 from dsv4_jax import _checks, _device
 from dsv4_jax.bench import profile as profiles
-from dsv4_jax.bench.measure import measure
-from dsv4_jax.bench.workloads import OF_MODELS, WORKLOADS
+from dsv4_jax.bench.measure import Profiler, Results, measure
+from dsv4_jax.bench.workloads import MODEL_BENCHMARKS, WORKLOADS
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.cli import options
 from pallas_kernels.target import is_hopper
 
-_NAMES = f"Kernels, which is the default: {', '.join(WORKLOADS)}. Of a whole model: {', '.join(OF_MODELS)}."
-_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
+_NAMES_HELP = (
+    f"The default is all of the kernels: {', '.join(WORKLOADS)}. Of a whole model: {', '.join(MODEL_BENCHMARKS)}."
+)
 
 
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(help=_NAMES)] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=_NAMES_HELP)] = None,
     as_json: options.AsJson = False,
     checkpoint: options.Checkpoint = None,
-    config: Annotated[Path | None, typer.Option(help="Random weights for this config.json.", **_MODEL)] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Use random weights for this config.json.", rich_help_panel="Model")
+    ] = None,
     index_topk_freq: options.IndexTopkFreq = None,
     allow_approximate: Annotated[
-        bool, typer.Option("--allow-approximate", help="Allow index reuse, and mark the results.", **_MODEL)
+        bool,
+        typer.Option("--allow-approximate", help="Allow index reuse, and mark the results.", rich_help_panel="Model"),
     ] = False,
     profile: Annotated[
         Path | None,
@@ -38,70 +42,99 @@ def bench(
     ] = None,
 ) -> None:
     """Check kernels against their goldens and time both, or measure a whole model. Needs an H100 or H200."""
-    for name in names or ():
-        _checks.one_of("a benchmark's name", name, [*WORKLOADS, *OF_MODELS])
+    names = names or list(WORKLOADS)
+    for name in names:
+        _checks.one_of("a benchmark's name", name, [*WORKLOADS, *MODEL_BENCHMARKS])
     if checkpoint is not None and config is not None:
         raise ValueError("give --model or --config, but not both")
+    models = _Models(checkpoint if config is None else dsv4.Config.read(config), index_topk_freq)
 
-    if profile:
-        profile.mkdir(parents=True, exist_ok=True)
-
-    def source_of(name: str) -> str | dsv4.Config:
-        source = dsv4.Config.read(config) if config else checkpoint
-        return source or (OF_MODELS[name].checkpoint if name in OF_MODELS else None) or dsv4.Config.preset("flash")
-
-    def config_of(name: str) -> dsv4.Config:
-        source = source_of(name)
-        return (Source(source).config() if isinstance(source, str) else source)._with_index_topk_freq(index_topk_freq)
-
-    approximate = any(config_of(name).use_index_cache for name in names or WORKLOADS)
+    approximate = any(models.config_for(name).use_index_cache for name in names)
     if approximate and not allow_approximate:
-        route = "--index-topk-freq" if index_topk_freq else f"use_index_cache in {config or checkpoint}"
-        raise ValueError(f"{route} skips work that the architecture calls for: pass --allow-approximate to time it")
+        cause = "--index-topk-freq" if index_topk_freq else f"use_index_cache in {config or checkpoint}"
+        raise ValueError(f"{cause} skips work that the architecture calls for: pass --allow-approximate to time it")
     device = _device.default_device()
     if not is_hopper(device):
         raise ValueError(f"the benchmarks need a Hopper GPU (H100 or H200), and this is {device.device_kind}")
+    if profile is not None:
+        profile.mkdir(parents=True, exist_ok=True)
 
-    models: dict[Any, dsv4.Model] = {}
-
-    def model_of(name: str, layers: int) -> dsv4.Model:
-        source = source_of(name)
-        if (key := (source, layers)) not in models:
-            models.clear()  # Two may not fit.
-            if isinstance(source, str):
-                models[key] = dsv4.load(source, layers=layers, index_topk_freq=index_topk_freq)
-            else:
-                models[key] = dsv4.Model(config_of(name).first_layers(layers), rngs=nnx.Rngs(0))
-        return models[key]
-
-    def run(name: str) -> dict[str, Any]:
-        profiler = profile and functools.partial(profiles.write, profile, name)
-        if name in WORKLOADS:
-            models.clear()
-            return measure(name, WORKLOADS[name](), profiler)
-        own, sizes = OF_MODELS[name], config_of(name)
-        if own.layers is None:
-            models.clear()
-        subject = sizes if own.layers is None else model_of(name, min(own.layers, sizes.num_hidden_layers))
-        return own.run(subject, profile=profiler) if own.profiled else own.run(subject)
-
-    results = {name: run(name) | ({"approximate": True} if approximate else {}) for name in names or WORKLOADS}
+    results = {}
+    for name in names:
+        profiler = None if profile is None else functools.partial(profiles.write, profile, name)
+        results[name] = _run(name, models, profiler)
+        if approximate:
+            results[name]["approximate"] = True
     if as_json:
         print(json.dumps({"device": device.device_kind, "results": results}, indent=2))
     else:
-        _print(results, device.device_kind, " (approximate)" * approximate)
+        _print_tables(results, device.device_kind)
 
 
-def _print(results: dict[str, dict[str, Any]], device: str, mark: str) -> None:
+class _Models:
+    """Makes the model that each benchmark runs on. It keeps the latest, since the next benchmark often shares it.
+
+    Args:
+        source: The checkpoint or the config that the flags name, or None for each benchmark's default.
+        index_topk_freq: `--index-topk-freq`.
+    """
+
+    def __init__(self, source: str | dsv4.Config | None, index_topk_freq: int | None) -> None:
+        self._source = source
+        self._index_topk_freq = index_topk_freq
+        self._kept: dict[tuple[str | dsv4.Config, int], dsv4.Model] = {}
+
+    def config_for(self, name: str) -> dsv4.Config:
+        source = self._source_for(name)
+        config = Source(source).config() if isinstance(source, str) else source
+        return config._with_index_topk_freq(self._index_topk_freq)
+
+    def model_for(self, name: str) -> dsv4.Model:
+        source = self._source_for(name)
+        config = self.config_for(name)
+        layers = min(MODEL_BENCHMARKS[name].layers or config.num_hidden_layers, config.num_hidden_layers)
+        if (source, layers) not in self._kept:
+            self.free()  # Two may not fit.
+            if isinstance(source, str):
+                model = dsv4.load(source, layers=layers, index_topk_freq=self._index_topk_freq)
+            else:
+                model = dsv4.Model(config.first_layers(layers), rngs=nnx.Rngs(0))
+            self._kept[source, layers] = model
+        return self._kept[source, layers]
+
+    def free(self) -> None:
+        self._kept.clear()
+
+    def _source_for(self, name: str) -> str | dsv4.Config:
+        default = MODEL_BENCHMARKS[name].checkpoint if name in MODEL_BENCHMARKS else None
+        return self._source or default or dsv4.Config.preset("flash")
+
+
+def _run(name: str, models: _Models, profiler: Profiler | None) -> Results:
+    if name in WORKLOADS:
+        models.free()
+        return measure(name, WORKLOADS[name](), profiler)
+    benchmark = MODEL_BENCHMARKS[name]
+    if benchmark.makes_its_own_model:
+        models.free()
+        subject = models.config_for(name)
+    else:
+        subject = models.model_for(name)
+    return benchmark.run(subject, profile=profiler) if benchmark.profiled else benchmark.run(subject)
+
+
+def _print_tables(results: dict[str, Results], device: str) -> None:
+    """Prints a table for each benchmark of a model, and then one for all kernels."""
     kernels = Table("benchmark", "ours, µs", "plain XLA, µs", "floor, µs", "error", title=device)
     for name, result in results.items():
+        label = f"{name} (approximate)" if "approximate" in result else name
         if name in WORKLOADS:
-            times = (f"{result[key]:.1f}" for key in ("us", "xla_us", "floor_us"))
-            kernels.add_row(name + mark, *times, f"{result['error']:.1e}")
-            continue
-        table = Table(name + mark, device)
-        for key, value in result.items():
-            table.add_row(key, str(value))
-        rich.print(table)
+            times = [f"{result[key]:.1f}" for key in ("us", "xla_us", "floor_us")]
+            kernels.add_row(label, *times, f"{result['error']:.1e}")
+        else:
+            table = Table(label, device)
+            for key, value in result.items():
+                table.add_row(key, str(value))
+            rich.print(table)
     if kernels.rows:
         rich.print(kernels)

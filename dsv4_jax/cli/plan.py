@@ -14,24 +14,31 @@ from dsv4_jax.planning.estimate import estimate, host_bytes, least_offload
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload.placement import DEFAULT_HOST_LIMIT, HOST_LIMIT, host_limit_for
 
-_GIGABYTES = {"h100": 85.0, "h200": 150.0}
-_USABLE, _JAX_TAKES = 0.95, 0.75
+_GPU_BYTES = {"h100": 85e9, "h200": 150e9}
+_USABLE_SHARE = 0.95
+"""The share of a GPU's memory that a job may take and still fit."""
+_JAX_DEFAULT_SHARE = 0.75
+"""The share that JAX takes unless told otherwise."""
 
 
 def plan(
     mode: Annotated[str, typer.Option(help="generate, lora, or full training: qat or bfloat16.")] = "generate",
     batch: Annotated[int, typer.Option(help="Requests at a time, or rows in a step.", min=1)] = 1,
-    length: Annotated[int, typer.Option(help="Tokens in each.", min=2)] = 2048,
+    length: Annotated[int, typer.Option(help="The tokens of each request or row.", min=2)] = 2048,
     mesh: options.Mesh = None,
     gpu: Annotated[str, typer.Option(help="h100 or h200.", rich_help_panel="Devices")] = "h100",
     checkpoint: options.Checkpoint = None,
-    config: Annotated[Path | None, typer.Option(help="Or a config.json.", rich_help_panel="Model")] = None,
+    revision: options.Revision = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Take the sizes from this config.json instead.", rich_help_panel="Model")
+    ] = None,
     preset: Annotated[
-        str | None, typer.Option(help="Or tiny, flash (the default) or pro.", rich_help_panel="Model")
+        options.PresetName | None,
+        typer.Option(help="Take a preset's sizes instead. The default is flash.", rich_help_panel="Model"),
     ] = None,
     layers: options.Layers = None,
-    frozen_experts: Annotated[bool, typer.Option(help="As in dsv4 train.")] = False,
-    rank: Annotated[int, typer.Option(help="Of the adapters.", min=1)] = 16,
+    frozen_experts: Annotated[bool, typer.Option(help="Keep the routed experts packed and untrained.")] = False,
+    rank: Annotated[int, typer.Option(help="The rank of the adapters.", min=1)] = 16,
     accumulation: Annotated[int, typer.Option(help="A step's rows run in so many parts.", min=1)] = 1,
     compile: Annotated[
         bool, typer.Option("--compile", help="Also ask the compiler. Takes minutes and JAX's CUDA plugin, but no GPU.")
@@ -42,21 +49,41 @@ def plan(
     ] = 0,
 ) -> None:
     """Say how much memory each GPU needs for a job, and whether it fits. Allocates nothing."""
-    _checks.one_of("--gpu", gpu := gpu.lower(), _GIGABYTES)
-    sizes = options.config_of(checkpoint, config, preset, layers, default="flash")
-    job = Job(sizes, options.axes_of(mesh), mode, batch, length, frozen_experts, rank, accumulation, offload)
-    parts, memory = estimate(job), 1e9 * _GIGABYTES[gpu]
-    totals = {"total": sum(parts.values())} | ({"compiler": compiled_bytes(job)} if compile else {})
-    share = totals.get("compiler", totals["total"]) / memory
+    gpu = gpu.lower()
+    _checks.one_of("--gpu", gpu, _GPU_BYTES)
+    model_config = options.config_of(checkpoint, config, preset, layers, default="flash", revision=revision)
+    job = Job(model_config, options.axes_of(mesh), mode, batch, length, frozen_experts, rank, accumulation, offload)
+
+    sizes = estimate(job)
+    sizes["total"] = sum(sizes.values())
+    if compile:
+        sizes["compiler"] = compiled_bytes(job)
+    share = sizes["compiler" if compile else "total"] / _GPU_BYTES[gpu]
+
     if as_json:
-        return print(json.dumps({"devices": job.devices, "bytes": parts | totals, "fits": share <= _USABLE}, indent=2))
-    for name, size in (parts | totals).items():
+        print(json.dumps({"devices": job.devices, "bytes": sizes, "fits": share <= _USABLE_SHARE}, indent=2))
+        return
+    for name, size in sizes.items():
         print(f"{name:<12}{size / 1e9:9.2f} GB")
+    print(_verdict(job, gpu, share))
+
+
+def _verdict(job: Job, gpu: str, share: float) -> str:
+    """Says whether a job that takes `share` of each GPU's memory fits, and what to set so that it does."""
     where = f"{job.devices} × {gpu.upper()}, with {share:.0%} of each one's memory"
-    if share > _USABLE:
-        least = least_offload(dataclasses.replace(job, offload=0), _USABLE * memory)
-        return print(f"It does not fit {where}." + f" It does with --offload {least}." * (least > offload))
-    print(f"It fits {where}." + f" Set XLA_PYTHON_CLIENT_MEM_FRACTION={_USABLE}." * (share > _JAX_TAKES))
-    if size := host_bytes(job):
-        limit = host_limit_for(size)
-        print(f"The host holds {size / 1e9:.2f} GB." + f" Set {HOST_LIMIT}={limit}." * (limit > DEFAULT_HOST_LIMIT))
+    if share > _USABLE_SHARE:
+        verdict = f"It does not fit {where}."
+        enough = least_offload(dataclasses.replace(job, offload=0), _USABLE_SHARE * _GPU_BYTES[gpu])
+        if enough > job.offload:
+            verdict += f" It does with --offload {enough}."
+        return verdict
+
+    verdict = f"It fits {where}."
+    if share > _JAX_DEFAULT_SHARE:
+        verdict += f" Set XLA_PYTHON_CLIENT_MEM_FRACTION={_USABLE_SHARE}."
+    if job.offload:
+        verdict += f"\nThe host holds {host_bytes(job) / 1e9:.2f} GB."
+        limit = host_limit_for(host_bytes(job))
+        if limit > DEFAULT_HOST_LIMIT:
+            verdict += f" Set {HOST_LIMIT}={limit}."
+    return verdict

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsv4_jax.inference import step
 from dsv4_jax.inference.plan import Plan
+from dsv4_jax.model import Model
 from dsv4_jax.parallel.mesh import AXES, mesh_of, specs_of
 from dsv4_jax.planning.job import Job
 from dsv4_jax.training.step import train_step
@@ -22,34 +23,54 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def lowered(job: Job) -> jax.stages.Lowered:
+def compiled_bytes(job: Job) -> int:
+    """Returns the compiler's figure for each device: the arguments, the temporaries, and results that reuse neither."""
+    memory = _lower(job).compile(_OPTIONS).memory_analysis()
+    assert memory is not None
+    new_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_results
+
+
+def _lower(job: Job) -> jax.stages.Lowered:
     if job.offload:
         raise ValueError("--compile does not go with --offload: a GPU that is not there has no host memory")
     try:
         mesh = mesh_of(target.absent_h100s(job.devices), [job.axes[axis] for axis in AXES])
     except RuntimeError:
         raise ValueError("compiling for a GPU needs JAX's CUDA plugin: install dsv4-jax[cuda]") from None
-
-    def at(x: Any, spec: PartitionSpec | None = None) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec or PartitionSpec()))
-
-    def shard_params[T](tree: T) -> T:
-        return jax.tree.map(at, tree, specs_of(tree, mesh.shape))
-
     with target.assumed(True):
         model = job.model(mesh if job.devices > 1 else None)
-        if job.mode != "generate":
-            rows = [at(jax.ShapeDtypeStruct((job.batch, job.length), t)) for t in (jnp.int32, jnp.int32, bool)]
-            return jax.jit(train_step, donate_argnums=0, keep_unused=True).lower(shard_params(job.state(model)), *rows)
-        weights, structure = jax.tree.flatten(shard_params(model))
-        rest = jax.tree.map(at, (*job.cache(model), Plan.empty(job.engine, 0, job.engine.chunk)))
-        forward = jax.jit(step.advance, static_argnums=(0, 1), donate_argnums=(3, 4), keep_unused=True)
-        return forward.lower(structure, job.engine, weights, *rest)
+        lower = _lower_engine_step if job.mode == "generate" else _lower_train_step
+        return lower(job, model, mesh)
 
 
-def compiled_bytes(job: Job) -> int:
-    """On each device: the arguments, the results that do not take an argument's place, and all between."""
-    memory = lowered(job).compile(_OPTIONS).memory_analysis()
-    assert memory is not None
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+# Both keep unused arguments, since weights that a step does not read still take their memory.
+
+
+def _lower_engine_step(job: Job, model: Model, mesh: Mesh) -> jax.stages.Lowered:
+    weights, structure = jax.tree.flatten(_sharded(model, mesh))
+    largest_plan = Plan.empty(job.engine, rows=0, tokens=job.engine.chunk)
+    state_and_plan = _replicated((*job.cache(model), largest_plan), mesh)
+    engine_step = jax.jit(step.advance, static_argnums=(0, 1), donate_argnums=(3, 4), keep_unused=True)
+    return engine_step.lower(structure, job.engine, weights, *state_and_plan)
+
+
+def _lower_train_step(job: Job, model: Model, mesh: Mesh) -> jax.stages.Lowered:
+    tokens = jax.ShapeDtypeStruct((job.batch, job.length), jnp.int32)
+    segment_ids = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
+    mask = jax.ShapeDtypeStruct(tokens.shape, bool)
+    batch = _replicated((tokens, segment_ids, mask), mesh)
+    return jax.jit(train_step, donate_argnums=0, keep_unused=True).lower(_sharded(job.state(model), mesh), *batch)
+
+
+def _sharded[T](tree: T, mesh: Mesh) -> T:
+    """Gives abstract weights the shardings that real ones would have."""
+    return jax.tree.map(lambda x, spec: _placed(x, mesh, spec), tree, specs_of(tree, mesh.shape))
+
+
+def _replicated[T](tree: T, mesh: Mesh) -> T:
+    return jax.tree.map(lambda x: _placed(x, mesh, PartitionSpec()), tree)
+
+
+def _placed(x: jax.ShapeDtypeStruct, mesh: Mesh, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))

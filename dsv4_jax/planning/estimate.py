@@ -1,74 +1,120 @@
 """The bytes that a job needs on each device.
 
-What stays there is counted from its shapes. What a step needs besides is a formula, which tests/cli/test_plan.py
-holds against the compiler's figures.
+What stays there, the weights and the cache or the optimizer, is counted from its shapes. What a step needs besides is a
+formula whose factors were fitted to the compiler's figures. tests/cli/test_plan.py holds the two together.
 """
 
 import math
 
 from dsv4_jax import _device
 from dsv4_jax.cache.kv_cache import PAGE
+from dsv4_jax.config.layer_spec import layer_specs
 from dsv4_jax.model import Model
 from dsv4_jax.ops.indexer import SCORE_BYTES
 from dsv4_jax.parallel.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each, size_of
 from dsv4_jax.planning.job import Job
-from dsv4_jax.runtime.offload import placement as offload
+from dsv4_jax.runtime.offload import placement
+
+_BFLOAT16_BYTES = 2
+_FLOAT32_BYTES = 4
+
+# The fitted factors: how many arrays of a kind are alive at the peak of a step.
+_QUERY_COPIES_TO_GENERATE = 5
+_QUERY_COPIES_TO_TRAIN = 10
+_EXPERT_ROW_COPIES = 3
+_LAYER_INPUTS_PER_LOSS = 3
 
 
 def estimate(job: Job) -> dict[str, int]:
+    """Returns the bytes on each device: `weights`, then `cache` or `optimizer`, and `step`."""
     model = job.model()
     parts = {"weights": bytes_each(model, job.axes)}
     if job.mode == "generate":
-        parts |= {"cache": _device.bytes_of(job.cache(model)), "step": _generating(job, model)}
+        parts["cache"] = _device.bytes_of(job.cache(model))  # Every device holds all of it.
+        parts["step"] = _generation_step_bytes(job, model)
     else:
         state = job.state(model)
         parts["optimizer"] = bytes_each((state._masters, state._optimizers), job.axes)
-        parts["step"] = _training(job, model, bytes_each(state._masters, job.axes))
-    if job.offload:
-        parts["weights"] -= host_bytes(job)
-        parts["step"] += host_bytes(job) // job.offload * min(job.offload, offload.ON_THEIR_WAY)
+        parts["step"] = _training_step_bytes(job, model, bytes_each(state._masters, job.axes))
+    parts["weights"] -= host_bytes(job)
+    parts["step"] += min(job.offload, placement.ON_THEIR_WAY) * placement.layer_bytes(job.config)
     return parts
 
 
 def host_bytes(job: Job) -> int:
-    return job.offload * offload.layer_bytes(job.config)
+    """Returns the bytes of the experts that the job keeps in host memory."""
+    return job.offload * placement.layer_bytes(job.config)
 
 
 def least_offload(job: Job, memory: float) -> int:
-    """With which a job that has none fits in `memory`. 0 if it fits as it is, or if none would help."""
-    if job.devices > 1 or not offload.possible(job.spec()) or (excess := sum(estimate(job).values()) - memory) <= 0:
+    """Finds how many layers' experts must go to the host.
+
+    Args:
+        job: A job that offloads none.
+        memory: The bytes that it may take on the device.
+
+    Returns:
+        The least number with which it fits. That is 0 if it fits as it is, and also if no number would help.
+    """
+    if job.devices > 1 or not placement.possible(job.spec()):
         return 0
-    count = math.ceil(excess / offload.layer_bytes(job.config)) + offload.ON_THEIR_WAY
-    return count * (count <= len(job.config.compress_ratios))
+    excess = sum(estimate(job).values()) - memory
+    if excess <= 0:
+        return 0
+    layers = math.ceil(excess / placement.layer_bytes(job.config)) + placement.ON_THEIR_WAY
+    return layers if layers <= len(job.config.compress_ratios) else 0
 
 
-def _gathered(job: Job, model: Model) -> int:
-    """The largest layer, if the data axis splits it."""
-    return max(bytes_each(layer, job.axes | {DATA: 1}) for layer in model.layers) * (job.axes[DATA] > 1)
+def _generation_step_bytes(job: Job, model: Model) -> int:
+    """The largest step has a full chunk of prompts beside every request's decode. It peaks in attention or the MoE."""
+    config = job.config
+    sizes = job.engine
+    tokens = (sizes.chunk + job.batch) / size_of(job.axes, TOKENS)
+
+    dequantized_pages = 0.0
+    index_scores = 0.0
+    for layer in layer_specs(config):
+        ratio = layer.attention.ratio
+        if ratio:
+            rows = sizes.prompt_pages * PAGE // ratio
+            dequantized_pages = max(dequantized_pages, _BFLOAT16_BYTES * rows * config.head_dim)
+        if layer.attention.has_indexer:
+            index_scores = min(_BFLOAT16_BYTES * tokens * job.length / ratio, SCORE_BYTES)
+    attention = _QUERY_COPIES_TO_GENERATE * tokens * _query_bytes_per_token(job) + dequantized_pages + index_scores
+    moe = _EXPERT_ROW_COPIES * tokens * _expert_row_bytes_per_token(job)
+    logits = _FLOAT32_BYTES * (job.batch + sizes.prompts) * config.vocab_size
+    return round(max(attention, moe) + logits + _gathered_layer_bytes(job, model))
 
 
-def _queries(job: Job) -> int:
-    """Bytes a token."""
-    return 2 * job.config.num_attention_heads * job.config.head_dim // job.axes[TENSOR]
+def _training_step_bytes(job: Job, model: Model, master_bytes: int) -> int:
+    """With remat, each layer's input is kept, and one layer's intermediates are alive at a time."""
+    config = job.config
+    rows = math.ceil(job.batch / job.accumulation / size_of(job.axes, ROWS))
+    tokens = rows * math.ceil(job.length / job.axes[CONTEXT])
+
+    layer_input = _BFLOAT16_BYTES * (config.hc_mult + 1) * config.hidden_size  # The streams, and a pending output.
+    losses = 1 + config.num_nextn_predict_layers
+    kept = layer_input * (len(config.compress_ratios) + _LAYER_INPUTS_PER_LOSS * losses)
+    attention = _QUERY_COPIES_TO_TRAIN * _query_bytes_per_token(job)
+    moe = _EXPERT_ROW_COPIES * _expert_row_bytes_per_token(job)
+
+    gradients = master_bytes // 2  # In bfloat16.
+    if job.accumulation > 1:
+        gradients += master_bytes  # Their sum, in float32.
+    return tokens * (kept + attention + moe) + gradients + _gathered_layer_bytes(job, model)
 
 
-def _pairs(job: Job) -> int:
-    """Bytes of one row for each expert of each token that visits a device, for each token of its own."""
-    return 2 * job.config.hidden_size * job.config.num_experts_per_tok * job.axes[EXPERT]
+def _query_bytes_per_token(job: Job) -> int:
+    return _BFLOAT16_BYTES * job.config.num_attention_heads * job.config.head_dim // job.axes[TENSOR]
 
 
-def _generating(job: Job, model: Model) -> int:
-    tokens = (job.engine.chunk + job.batch) / size_of(job.axes, TOKENS)
-    logits = 4 * (job.batch + job.engine.prompts) * job.config.vocab_size
-    widened = 2 * job.engine.prompt_pages * PAGE // 4 * job.config.head_dim
-    attending = 5 * tokens * _queries(job) + widened + min(tokens * job.length / 2, SCORE_BYTES)
-    return round(max(attending, 3 * tokens * _pairs(job)) + logits + _gathered(job, model))
+def _expert_row_bytes_per_token(job: Job) -> int:
+    """A row for each of a token's experts. Each device has room for the tokens of all devices along the expert axis."""
+    return _BFLOAT16_BYTES * job.config.hidden_size * job.config.num_experts_per_tok * job.axes[EXPERT]
 
 
-def _training(job: Job, model: Model, masters: int) -> int:
-    c, rows = job.config, -(-job.batch // job.accumulation // size_of(job.axes, ROWS))
-    tokens = rows * -(-job.length // job.axes[CONTEXT])
-    ends = 3 * (1 + c.num_nextn_predict_layers)  # Each loss keeps about as much as three layers.
-    kept = 2 * (c.hc_mult + 1) * c.hidden_size * (len(c.compress_ratios) + ends)  # Each layer's input.
-    gradients = masters // 2 + masters * (job.accumulation > 1)  # In bfloat16, and their sum in float32.
-    return round(tokens * (kept + 10 * _queries(job) + 3 * _pairs(job)) + gradients + _gathered(job, model))
+def _gathered_layer_bytes(job: Job, model: Model) -> int:
+    """The data axis splits the weights, so a device gathers one layer at a time: at most the largest."""
+    if job.axes[DATA] == 1:
+        return 0
+    return max(bytes_each(layer, job.axes | {DATA: 1}) for layer in model.layers)

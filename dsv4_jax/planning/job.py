@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 from flax import nnx
+from jaxtyping import PyTree
 
 from dsv4_jax import _checks
 from dsv4_jax.config.config import Config
@@ -24,17 +24,23 @@ from dsv4_jax.training.step import TrainState
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """What `dsv4 plan` is asked about. Its methods give shapes and types in place of arrays, and allocate nothing."""
+
     config: Config
     axes: dict[str, int]
-    """Those left out are 1."""
+    """The sizes of the mesh's axes. Those left out are 1."""
     mode: str
+    """Either "generate", or a mode of `dsv4 train`."""
     batch: int
     """Requests at a time, or rows in a step."""
     length: int
+    """The tokens of each request or row."""
     frozen_experts: bool = False
     rank: int = 16
+    """The rank of the adapters, in the mode "lora"."""
     accumulation: int = 1
     offload: int = 0
+    """How many layers keep their experts in host memory."""
 
     def __post_init__(self) -> None:
         _checks.one_of("--mode", self.mode, ["generate", *MODES])
@@ -45,28 +51,34 @@ class Job:
         check_sizes(self.axes, self.config)
         if self.offload and self.devices > 1:
             raise ValueError("--offload is for one GPU, with no --mesh")
-        spread_evenly(self.spec(), self.offload)
+        spread_evenly(self.spec(), self.offload)  # Refuses a number that the model cannot offload.
 
     @property
     def devices(self) -> int:
+        """How many devices the mesh has."""
         return math.prod(self.axes.values())
 
     @property
     def engine(self) -> Sizes:
-        return Sizes(self.batch, self.length, 0, CHUNK_TOKENS, PREFIXES)
+        """The limits of an engine for this job, with the defaults for all else."""
+        return Sizes(requests=self.batch, max_len=self.length, drafts=0, chunk=CHUNK_TOKENS, prefixes=PREFIXES)
 
     def spec(self, mesh: jax.sharding.Mesh | None = None) -> Spec:
-        return make_spec(self.config, MODES.get(self.mode, "release"), "auto", mesh, self.frozen_experts, None)
+        """Returns what the job's model is built from."""
+        numerics = "release" if self.mode == "generate" else MODES[self.mode]
+        return make_spec(self.config, numerics, "auto", mesh, self.frozen_experts, None)
 
     def model(self, mesh: jax.sharding.Mesh | None = None) -> Model:
+        """Returns the job's model, with its adapters if it trains any."""
         model = abstract(self.spec(mesh))
-        return (
-            jax.eval_shape(lambda m: add_lora(m, self.rank, rngs=nnx.Rngs(0)), model) if self.mode == "lora" else model
-        )
+        if self.mode != "lora":
+            return model
+        return jax.eval_shape(lambda model: add_lora(model, self.rank, rngs=nnx.Rngs(0)), model)
 
-    def cache(self, model: Model) -> Any:
-        """With room for every request at its full length."""
+    def cache(self, model: Model) -> PyTree:
+        """Returns an engine's KV cache and decode state, with room for every request at its full length."""
         return step.empty.eval_shape(model.spec, self.engine, self.batch * pages_for(self.length))
 
     def state(self, model: Model) -> TrainState:
+        """Returns the state that training keeps from step to step."""
         return jax.eval_shape(TrainState.create, model, Recipe(accumulation=self.accumulation))
