@@ -1,4 +1,10 @@
-"""Muon for the matrices and AdamW for the rest, as a direction that the step scales by its learning rate."""
+"""The optimizer of the V4 report (section 2.4): Muon for the matrices, and AdamW for the rest.
+
+For a matrix W with gradient G, Muon keeps a momentum B, and takes
+
+    B ← 0.95 B + G
+    W ← W − rate · (0.18 · √max(rows, columns) · orthogonalize(0.95 B + G) + weight_decay · W)
+"""
 
 import math
 from typing import Any
@@ -12,17 +18,62 @@ from dsv4_jax.ops.common import einsum
 from dsv4_jax.training.parameters import Values
 
 _NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),) * 8 + ((2.0, -1.5, 0.5),) * 2
-_RMS = 0.18
-_SMALL = 1 << 22
-"""Parameters of up to so many values go through the iteration together, if their matrices have one shape."""
+"""(a, b, c) of each iteration. The first eight raise small singular values fast, and the last two settle them at 1."""
+_UPDATE_RMS = 0.18
+"""The root mean square of Muon's update, which lets it share a learning rate with AdamW."""
+_MAX_BATCHED_SIZE = 1 << 22
+"""Parameters of up to so many values are orthogonalized together, if their matrices have one shape."""
 
 
-def takes_muon(name: str, value: Array) -> bool:
-    return value.ndim >= 2 and name not in ("embed.weight", "head.weight") and ".lora." not in name
+def direction(weight_decay: float) -> optax.GradientTransformation:
+    """The optimizer without its learning rate.
+
+    Args:
+        weight_decay: Times the parameters, it is added to the update.
+
+    Returns:
+        A transformation of gradients by name. The step subtracts its result, times the rate, from the parameters.
+    """
+    muon = optax.chain(optax.trace(0.95, nesterov=True), optax.stateless(_orthogonalize_updates))
+    adam = optax.scale_by_adam(b1=0.9, b2=0.95, eps=1e-20)
+    return optax.chain(optax.partition({"muon": muon, "adam": adam}, _labels), optax.add_decayed_weights(weight_decay))
 
 
-def orthogonalised(x: Float[Array, "n short long"]) -> Float32[Array, "n short long"]:
-    """Takes the singular values of each matrix close to 1."""
+def _labels(parameters: Any) -> dict[str, str]:
+    """Which optimizer each parameter takes. AdamW has the vectors, the embedding, the head and LoRA's adapters."""
+
+    def takes_muon(name: str, value: Array) -> bool:
+        return value.ndim >= 2 and name not in ("embed.weight", "head.weight") and ".lora." not in name
+
+    return {name: "muon" if takes_muon(name, value) else "adam" for name, value in parameters.items()}
+
+
+def _orthogonalize_updates(updates: Any, _parameters: Any) -> Values:
+    """Muon's update from each momentum. Each expert of a stack is a matrix of its own."""
+    # Each batch is one loop in the program. A large parameter has its own, since joining arrays copies them.
+    batches: dict[tuple[int, int] | str, Values] = {}
+    for name, update in updates.items():
+        if isinstance(update, optax.MaskedNode):  # It is AdamW's.
+            continue
+        short, long = sorted(update.shape[-2:])
+        wide = update if update.shape[-2] == short else update.mT  # So that X Xᵀ is the smaller Gram matrix.
+        batch_key = (short, long) if update.size <= _MAX_BATCHED_SIZE else name
+        batches.setdefault(batch_key, {})[name] = wide.reshape(-1, short, long)
+
+    result = dict(updates)
+    for batch in batches.values():
+        remaining = _orthogonalize(jnp.concatenate(list(batch.values())))
+        for name, matrices in batch.items():
+            count, short, long = matrices.shape
+            wide = remaining[:count] * (_UPDATE_RMS * math.sqrt(long))
+            remaining = remaining[count:]
+            shape = updates[name].shape
+            result[name] = (wide if shape[-2] == short else wide.mT).reshape(shape)
+    return result
+
+
+def _orthogonalize(matrices: Float[Array, "n short long"]) -> Float32[Array, "n short long"]:
+    """Takes each matrix's singular values close to 1, by X ← a X + (b X Xᵀ + c (X Xᵀ)²) X in bfloat16."""
 
     def iterate(x: Array, coefficients: Array) -> tuple[Array, None]:
         a, b, c = coefficients
@@ -30,32 +81,7 @@ def orthogonalised(x: Float[Array, "n short long"]) -> Float32[Array, "n short l
         polynomial = (b * gram + c * einsum("nik,nkj->nij", gram, gram)).astype(x.dtype)
         return (a * x + einsum("nij,njk->nik", polynomial, x)).astype(x.dtype), None
 
-    x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-30
-    return jax.lax.scan(iterate, x.astype(jnp.bfloat16), jnp.array(_NEWTON_SCHULZ))[0].astype(jnp.float32)
-
-
-def _orthogonalise_all(updates: Any, _: Any) -> Values:
-    """Each expert of a stack is a matrix of its own."""
-    groups: dict[Any, Values] = {}
-    for name, x in updates.items():
-        if not isinstance(x, optax.MaskedNode):
-            short, long = sorted(x.shape[-2:])
-            wide = x if x.shape[-2] == short else x.mT
-            groups.setdefault((short, long) if x.size <= _SMALL else name, {})[name] = wide.reshape(-1, short, long)
-    new = dict(updates)
-    for group in groups.values():
-        stack = orthogonalised(jnp.concatenate(list(group.values())))
-        for name, x in group.items():
-            own, stack = stack[: len(x)] * (_RMS * math.sqrt(x.shape[2])), stack[len(x) :]
-            new[name] = (own if updates[name].shape[-2] == x.shape[1] else own.mT).reshape(updates[name].shape)
-    return new
-
-
-def _labels(values: Any) -> dict[str, str]:
-    return {name: "muon" if takes_muon(name, value) else "adam" for name, value in values.items()}
-
-
-def direction(weight_decay: float) -> optax.GradientTransformation:
-    muon = optax.chain(optax.trace(0.95, nesterov=True), optax.stateless(_orthogonalise_all))
-    either = optax.partition({"muon": muon, "adam": optax.scale_by_adam(0.9, 0.95, 1e-20)}, _labels)
-    return optax.chain(either, optax.add_decayed_weights(weight_decay))
+    # The iteration converges for singular values up to 1, which dividing by the Frobenius norm ensures.
+    normalized = matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-30)
+    orthogonal, _ = jax.lax.scan(iterate, normalized.astype(jnp.bfloat16), jnp.array(_NEWTON_SCHULZ))
+    return orthogonal.astype(jnp.float32)

@@ -1,84 +1,190 @@
+"""`dsv4 train`, from the command to the files that it leaves."""
+
 import json
+import shutil
+import signal
 import subprocess
 import sys
 import time
 
 import jax
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import dsv4_jax as dsv4
-from tests.training.small import OPTIONS, command, log
+from dsv4_jax.training.run.folder import RunFolder
+from tests.release.commands import OPTIONS, STORED
+from tests.training.small import command, log
 
 
 @pytest.fixture
 def trained(run, inputs):
-    """The folder of a whole run, which later tests find finished."""
+    """The folder of a whole run, which later tests find finished. Not to be changed."""
     if not (inputs / "whole").exists():
-        code, out, _ = run(*command(inputs, "whole"))
+        code, out, err = run(*command(inputs, "whole"))
         assert code == 0 and "Exported: validation loss" in out
+        assert f"Read 60 documents from 1 file: {inputs / 'sums.jsonl'}\nHeld out " in err
     return inputs / "whole"
+
+
+@pytest.fixture
+def finished(trained, tmp_path):
+    """A copy of that folder."""
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def assert_same_run(folder, trained):
+    assert [entry["step"] for entry in log(folder)] == [entry["step"] for entry in log(trained)]
+    if jax.default_backend() == "cpu":  # A GPU gives the same bits only with --deterministic.
+        assert log(folder) == log(trained)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
+def results(folder):
+    return {entry["of"]: entry["cross_entropy"] for entry in log(folder) if entry["kind"] == "result"}
 
 
 def test_a_run_learns_logs_and_exports_what_it_trained(trained):
     first, *_, validation, result = log(trained)
     assert [entry["step"] for entry in log(trained) if entry["kind"] == "training"] == list(range(1, 25))
     assert result["cross_entropy"] == validation["cross_entropy"] < 0.6 * first["cross_entropy"]
-    assert 1 <= max(validation["expert_load"]) <= 8 / 3 and result["bits_per_byte"] > 0
-    tokenizer = dsv4.Tokenizer(dsv4.load(trained / "model"))
-    assert len(tokenizer.encode(" course")) == 2
+    assert 1 <= max(validation["expert_load"]) <= 3 / 2 and result["bits_per_byte"] > 0
+    assert len(dsv4.Tokenizer(trained / "model").encode(" course", bos=False)) == 1
 
 
-@pytest.mark.slow
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_losses(run, inputs, trained):
-    arguments, folder = command(inputs, "killed"), inputs / "killed"
+    arguments = command(inputs, "killed")
+    folder = inputs / "killed"
     with subprocess.Popen([sys.executable, "-m", "dsv4_jax", *map(str, arguments)]) as process:
         while process.poll() is None and not any(folder.glob("checkpoints/[12][0-9].*tmp*")):
-            time.sleep(0.001)
+            time.sleep(0.01)
         process.kill()
-    assert process.returncode == -9
+    assert process.returncode == -signal.SIGKILL
     with (folder / "log.jsonl").open("a") as stream:
-        stream.write('{"kind": "trai')
+        stream.write('\n{"kind": "trai')
+    half_written_model = folder / ".model.saving-x/model"
+    half_written_model.mkdir(parents=True)
+
     code, _, err = run(*arguments)
-    assert (code, "Resuming after step" in err) == (0, True)
-    if jax.default_backend() == "cpu":
-        assert log(folder) == log(trained)
+    assert code == 0 and "Resuming after step" in err
+    assert_same_run(folder, trained)
+    assert not half_written_model.parent.exists()
+    assert sorted(entry.name for entry in (folder / "checkpoints").iterdir()) == ["20", "24"]
 
 
-@pytest.mark.slow
-def test_lora_from_the_command_to_generation(run, inputs, trained):
-    base, out = ("--model", trained / "model"), inputs / "lora"
-    (inputs / "new.txt").write_text("So it goes. " * 80)
-    code, text, _ = run(
-        "train", inputs / "new.txt", *base, *OPTIONS, "--mode", "lora", "--merge", "--steps", 20, "-o", out
-    )
-    first, *_, adapters, merged = log(out)
-    assert (code, adapters["of"], merged["of"], "Merged: validation loss" in text) == (
-        0,
-        "with adapters",
-        "merged",
-        True,
-    )
-    assert max(adapters["cross_entropy"], merged["cross_entropy"]) < 0.8 * first["cross_entropy"]
-    plain, adapted = (
-        run("score", inputs / "new.txt", "--json", "--context", 32, *base, *more)[1]
-        for more in ((), ("--lora", out / "adapters.safetensors"))
-    )
-    assert json.loads(adapted)["bits_per_byte"] < 0.8 * json.loads(plain)["bits_per_byte"]
-    assert dsv4.load(out / "model").config.num_hidden_layers == 1
+def test_sigterm_in_a_step_and_ctrl_c_in_a_save_both_save_and_stop(run, inputs, trained, tmp_path, monkeypatch):
+    """The run's folder lies in its data folder, whose files it must not take for new data."""
+    shutil.copy(inputs / "sums.jsonl", tmp_path)
+    folder = tmp_path / "run"
+    _, _, *flags = command(inputs, folder)
+    write_log = RunFolder.log
+    write_arrays = ocp.StandardCheckpointHandler.save
+
+    def log_and_signal(self, kind, step, values):
+        write_log(self, kind, step, values)
+        if step == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    def signal_and_save(self, path, **arguments):
+        if path.parent.name.startswith("16"):
+            signal.raise_signal(signal.SIGINT)
+        write_arrays(self, path, **arguments)
+
+    monkeypatch.setattr(RunFolder, "log", log_and_signal)
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "save", signal_and_save)
+    for step, exit_code in ((6, 143), (16, 130)):
+        code, _, err = run("train", tmp_path, *flags)
+        assert code == exit_code
+        assert err.endswith(f"\nStopped after step {step}, which is saved. The same command resumes the run.\n")
+    code, _, err = run("train", tmp_path, *flags)
+    assert code == 0 and "Resuming after step 16." in err
+    assert_same_run(folder, trained)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_run_resumes_from_the_checkpoint_before_a_damaged_one(run, inputs, trained, finished):
+    largest = max(finished.glob("checkpoints/24/**/d/*"), key=lambda file: file.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    code, _, err = run(*command(inputs, finished))
+    assert code == 0 and "24 cannot be read" in err and "Resuming after step 20." in err
+    assert_same_run(finished, trained)
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(run, inputs, finished):
+    shutil.rmtree(finished / "checkpoints")
+    before = contents(finished)
+    assert "checkpoints are gone" in run("train", STORED / "story.txt", "-o", finished)[0]
+    assert contents(finished) == before
+
+
+def test_a_run_knows_its_data_by_content(run, inputs, finished, tmp_path):
+    _, _, *flags = command(inputs, finished)
+    text = (inputs / "sums.jsonl").read_text()
+    (tmp_path / "edited.jsonl").write_text(text.replace("59", "95"))
+    assert "edited.jsonl is new or has changed" in run("train", tmp_path / "edited.jsonl", *flags)[0]
+    (tmp_path / "empty").mkdir()
+    assert "sums.jsonl is missing" in run("train", tmp_path / "empty", *flags)[0]
+    (tmp_path / "moved.jsonl").write_text(text, newline="\r\n")
+    assert run("train", tmp_path / "moved.jsonl", *flags)[0] == 0
+
+
+def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
+    base = shutil.copytree(STORED / "base", tmp_path / "base")
+    out = tmp_path / "run"
+
+    def train(*more):
+        return run("train", STORED / "story.txt", *OPTIONS, "--mode", "lora", "--rank", 2, "-o", out, *more)
+
+    def stored_dtype():
+        return dsv4.named_tensors(dsv4.load(out / "model"))["layers.0.attn.wkv.weight"].dtype
+
+    code, text, _ = train("--model", base, "--merge")
+    losses = results(out)
+    assert code == 0 and "With adapters: validation loss" in text and "Merged: validation loss" in text
+    assert losses["with adapters"] < 0.8 * log(out)[0]["cross_entropy"]
+    assert losses["merged"] == pytest.approx(losses["with adapters"], rel=5e-3)
+    assert stored_dtype() == "bfloat16"
+
+    moved = base.rename(tmp_path / "moved")
+    code, text, _ = train("--model", moved, "--merge", "--pack")
+    losses = results(out)
+    assert code == 0 and f"changed the validation loss by {losses['exported'] - losses['merged']:+.4f}." in text
+    assert stored_dtype() == "float8_e4m3fn"
+
+    other = dsv4.load(moved)
+    other.head.weight[...] = np.negative(other.head.weight[...])
+    dsv4.save(other, moved)
+    before = contents(out)
+    assert "started with other weights" in train("--model", moved)[0]
+    assert contents(out) == before
 
 
 @pytest.mark.parametrize(
     ("out", "more", "message"),
     [
         ("whole", ("--seed", 1), "started with seed = 0, not 1"),
-        ("whole", ("--validation", 0.5), "started with other data"),
+        ("whole", ("--validation", 0.5), "started with validation = 0.1, not 0.5"),
+        ("whole", ("--layers", 1), "started with num_hidden_layers = 2 in its config, not 1"),
         (".", (), "holds other files"),
-        ("new", ("--preset", "tiny"), "only one of"),
-        ("new", ("--accumulation", 3), "must divide"),
-        ("new", ("--length", 4), "sums.jsonl:"),
+        ("sums.jsonl", (), "is a file"),
+        ("new/run", ("--preset", "tiny"), "only one of"),
+        ("new/run", ("--accumulation", 3), "must divide"),
+        ("new/run", ("--length", 4), "sums.jsonl:"),
+        ("new/run", ("--mode", "lora"), "needs a --model"),
+        ("new/run", ("--mode", "lora", "--pack"), "give --merge too"),
+        ("new/run", ("-o", "~no-such-user/o"), "user who does not exist"),
     ],
 )
 def test_refusals_change_nothing(run, inputs, trained, out, more, message):
-    before = log(trained)
+    before = contents(trained)
     assert message in run(*command(inputs, out, *more))[0]
-    assert log(trained) == before and not (inputs / "new").exists()
+    assert contents(trained) == before and not (inputs / "new").exists()
+
+
+def test_run_json_has_its_format_and_settings(trained):
+    record = json.loads((trained / "run.json").read_text())
+    assert record["format"] == 2 and record["settings"].items() >= {"mode": "qat", "steps": 24, "seed": 0}.items()

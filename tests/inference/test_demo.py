@@ -10,7 +10,9 @@ import pytest
 
 import dsv4_jax as dsv4
 from dsv4_jax.config.config import bundled
-from dsv4_jax.training.data import documents, packing
+from dsv4_jax.training.data.corpus import read_documents
+from dsv4_jax.training.data.encoding import encode
+from dsv4_jax.training.data.packing import pack_rows
 
 HELD_OUT = [
     "zipfile/_path/__init__.py", "_py_abc.py", "xml/sax/handler.py", "asyncio/coroutines.py", "asyncio/locks.py",
@@ -33,8 +35,8 @@ def test_it_is_small_and_has_every_kind_of_layer(demo):
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.slow
 def test_it_predicts_held_out_files_and_its_indexers_find_the_attention(demo):
-    texts = documents.read([Path(sysconfig.get_path("stdlib"), name) for name in HELD_OUT])
-    rows, evaluate = packing.pack(texts, dsv4.Tokenizer(demo), [1], 2048), jax.jit(dsv4.evaluate)
+    texts = read_documents([Path(sysconfig.get_path("stdlib"), name) for name in HELD_OUT])
+    rows, evaluate = pack_rows(encode(texts, dsv4.Tokenizer(demo)), 2048), jax.jit(dsv4.evaluate)
     parts = jax.tree.map(lambda *x: np.array(x), *(evaluate(demo, *row) for row in rows.batches(1)))
     bits = parts["cross_entropy"] @ parts["targets"] / math.log(2) / sum(len(d.text.encode()) for d in texts)
     names = "recall", "recall_recent", "recall_untrained"

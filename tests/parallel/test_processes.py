@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -16,16 +18,23 @@ pytestmark = pytest.mark.mesh
 
 
 @contextlib.contextmanager
-def two(*arguments):
+def two(*arguments, program=("-m", "dsv4_jax")):
+    """Starts both processes, and kills them at the end of the block."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "JAX_COORDINATOR_BIND_ADDRESS": address}
-    words = [sys.executable, "-m", "dsv4_jax", *map(str, arguments), "--coordinator", address, "--processes", "2"]
+    words = [sys.executable, *program, *map(str, arguments), "--coordinator", address, "--processes", "2"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
-        pair = [subprocess.Popen([*words, "--process-id", i], env=env, stdout=subprocess.PIPE, text=True) for i in "01"]
+        pair = [subprocess.Popen([*words, "--process-id", index], env=env, **pipes) for index in "01"]
         for process in pair:
             stack.callback(stack.enter_context(process).kill)
         yield pair
+
+
+def wait_for(path, process):
+    while process.poll() is None and not path.exists():
+        time.sleep(0.001)
 
 
 def losses(folder):
@@ -33,12 +42,21 @@ def losses(folder):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_on_another_mesh_and_its_model_generates(run, inputs):
-    quick, folder = ("--steps", 12, "--learning-rate", 1e-3, "--mode", "bfloat16"), inputs / "two"
+def test_a_run_is_killed_and_stopped_and_resumes_on_another_mesh(run, inputs):
+    quick = ("--config", inputs / "config.json", "--steps", 16, "--learning-rate", 1e-3, "--mode", "bfloat16")
+    folder = inputs / "two"
     with two(*command(inputs, "two", *quick, "--mesh", "data=2")) as pair:
-        while pair[0].poll() is None and not (folder / "checkpoints/4").exists():
-            time.sleep(0.001)
+        wait_for(folder / "checkpoints/4", pair[0])
     assert [process.returncode for process in pair] == [-9, -9] and not (folder / "model").exists()
+
+    with two(*command(inputs, "two", *quick, "--mesh", "expert=2")) as pair:
+        wait_for(folder / "checkpoints/8", pair[0])
+        pair[1].send_signal(signal.SIGTERM)
+        errors = [process.communicate(timeout=400)[1] for process in pair]
+    assert [process.returncode for process in pair] == [143, 143]
+    last_step = log(folder)[-1]["step"]
+    assert all(f"Stopped after step {last_step}, which is saved" in error for error in errors)
+
     with two(*command(inputs, "two", *quick, "--mesh", "expert=2")) as pair:
         assert ["Wrote" in process.communicate(timeout=400)[0] for process in pair] == [True, False]
     assert [process.returncode for process in pair] == [0, 0]
@@ -52,6 +70,22 @@ def test_a_killed_run_resumes_on_another_mesh_and_its_model_generates(run, input
     assert got["tokens"] == json.loads(run(*words)[1])["tokens"]
 
 
-def test_both_end_if_the_first_refuses_the_folder(inputs):
+def test_both_end_and_say_why_if_the_first_refuses_the_folder(inputs):
     with two(*command(inputs, ".", "--mesh", "data=2")) as pair:
-        assert [process.wait(timeout=200) for process in pair] == [1, 1]
+        first, second = (process.communicate(timeout=200)[1] for process in pair)
+    assert [process.returncode for process in pair] == [1, 1]
+    assert f"dsv4: {inputs} holds other files and no run" in first
+    assert "dsv4: process 0 failed, and says why" in second
+    assert "Traceback" not in first + second
+
+
+def test_both_stop_fail_and_fall_back_when_one_has_cause_to(tmp_path):
+    with two(tmp_path, program=[Path(__file__).with_name("stop_together.py")]) as pair:
+        outputs = [process.communicate(timeout=200) for process in pair]
+    assert [process.returncode for process in pair] == [0, 0], outputs
+    for (out, err), cause in zip(outputs, ["another process failed, and says why", "File too large"], strict=True):
+        assert "signal 15 at step 3\n" in out
+        assert f"step 4 could not be saved in {tmp_path}: {cause}\n" in out
+        assert f"{tmp_path / '3'} cannot be read" in out
+        assert "Traceback" not in err
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["2", "3"]

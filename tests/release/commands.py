@@ -1,9 +1,11 @@
 """What `make.py` gave to release c3ad0ec, and the tests give to today's code. Paths are relative to `stored/`."""
 
+from pathlib import Path
 from unittest import mock
 
 import jax
 
+STORED = Path(__file__).resolve().parent / "stored"
 STEPS = 24
 HALFWAY = 12
 OPTIONS = (

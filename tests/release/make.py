@@ -14,7 +14,7 @@ import numpy as np
 import dsv4_jax as dsv4
 from dsv4_jax.bench import profile
 
-STORED = Path(__file__).resolve().parent / "stored"
+STORED = commands.STORED
 DSV4 = [sys.executable, "-m", "dsv4_jax"]
 CONFIG = {
     "vocab_size": 288,

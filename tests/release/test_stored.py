@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,9 +11,8 @@ import dsv4_jax as dsv4
 from dsv4_jax.bench import profile
 from tests.helpers import assert_same_logits
 from tests.release import commands
+from tests.release.commands import STORED
 from tests.training.small import log
-
-STORED = Path(__file__).parent / "stored"
 
 
 @pytest.fixture
@@ -26,16 +25,54 @@ def stored(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("scratch", marks=pytest.mark.xfail(reason="turns of weight 0 need a migration")), "lora"]
-)
-def test_a_run_resumes_to_the_same_losses(run, stored, name):
-    code, _, err = run(*commands.RUNS[name], "-o", name)
-    assert code == 0 and f"Resuming after step {commands.HALFWAY}." in err
+def assert_logs_the_releases_losses(stored, name):
+    """A rounding that falls the other way grows with the steps.
+
+    The release itself, resumed under the tests' compiler flags, strays from its stored losses by 2e-7 at the first
+    step and by up to 1.6% later.
+    """
     expected = json.loads((stored / "losses.json").read_text())[name]
+    entries = log(stored / name)
+    losses = {kind: [entry["cross_entropy"] for entry in entries if entry["kind"] == kind] for kind in expected}
     for kind in ("training", "validation"):
-        losses = [entry["cross_entropy"] for entry in log(stored / name) if entry["kind"] == kind]
-        assert losses == pytest.approx(expected[kind], rel=1e-2)
+        assert losses[kind] == pytest.approx(expected[kind], rel=3e-2)
+    if jax.default_backend() == "cpu":
+        first_resumed = commands.HALFWAY
+        assert losses["training"][first_resumed] == pytest.approx(expected["training"][first_resumed], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "summary"), [("scratch", "669 tokens to train on, and 32 held out"), ("lora", "762 tokens to train on")]
+)
+def test_a_run_is_migrated_and_resumes_to_the_same_losses(run, stored, name, summary):
+    code, _, err = run(*commands.RUNS[name], "-o", name)
+    assert code == 0 and f"Resuming after step {commands.HALFWAY}." in err and summary in err
+    assert_logs_the_releases_losses(stored, name)
+    assert json.loads((stored / name / "run.json").read_text())["format"] == 2
+
+    # From what the migration stored, it resumes again.
+    first_log = log(stored / name)
+    shutil.rmtree(stored / name / "checkpoints" / str(commands.STEPS))
+    code, _, err = run(*commands.RUNS[name], "-o", name)
+    assert code == 0 and summary in err and "Moved" not in err
+    assert_logs_the_releases_losses(stored, name)
+    if jax.default_backend() == "cpu":
+        assert log(stored / name) == first_log
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (("--validation", 0.3), "other data"),
+        (("--exclude", "*.bak"), "other data"),
+        (("--seed", 1), "seed = 0, not 1"),
+        (("--markers",), "markers = False, not True"),
+    ],
+)
+def test_a_run_is_not_migrated_by_another_command(run, stored, more, message):
+    assert message in run(*commands.RUNS["scratch"], "-o", "scratch", *more)[0]
+    assert (stored / "scratch/run.json").read_bytes() == (STORED / "scratch/run.json").read_bytes()
+    assert not (stored / "scratch/start").exists()
 
 
 def test_a_checkpoint_and_its_adapters_give_the_same_logits():

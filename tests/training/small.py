@@ -10,6 +10,7 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from tests.helpers import random_tokens
+from tests.release.commands import OPTIONS, STORED
 
 CONFIG = dataclasses.replace(
     dsv4.Config.preset("tiny"),
@@ -35,13 +36,12 @@ def model(numerics="exact", mtp=True, frozen_experts=False):
     return jax.jit(lambda: dsv4.Model(config, rngs=nnx.Rngs(0), numerics=numerics, frozen_experts=frozen_experts))()
 
 
-OPTIONS = "--length", 32, "--batch", 2, "--learning-rate", 0.01, "--no-remat", "--validation", 0.1
-
-
 def command(inputs, out, *more):
-    source = inputs / "sums.jsonl", "--config", inputs / "config.json", "--steps", 24, "--save-every", 4
-    return "train", *source, "--validate-every", 12, *OPTIONS, "-o", inputs / out, *more
+    """Trains on the sums in `inputs`. It has the sizes and the recipe of the release's runs, so both compile once."""
+    source = inputs / "sums.jsonl", "--config", STORED / "config.json"
+    return "train", *source, *OPTIONS, "--save-every", 4, "-o", inputs / out, *more
 
 
 def log(folder):
+    """The entries of a run's log, without their times."""
     return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]

@@ -1,94 +1,106 @@
-"""Reads training texts from files, folders and JSONL."""
+"""Documents, the texts that training keeps apart: how they are held out, and how they are cut for the tokenizer."""
 
-import fnmatch
-import json
-import math
-import os
-import zlib
+import hashlib
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dsv4_jax import _checks
 from dsv4_jax.text import chat
 
-_MOST_BYTES = 1 << 30
+_WORD_BOUNDARY = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)")
+"""Before a lone space, or after a lone line end. Neither DeepSeek's tokenizer nor a learnt one merges across these."""
+_MIN_CHUNK = 1 << 13
+_MAX_CHUNK = 1 << 16
+"""In characters. The tokenizer takes over 100 bytes of memory for each character that it is given at once."""
+_MAX_WORD = 64
+"""How many characters the start of a held-out part may move, so that no word or marker is cut."""
 
 
 class Document(NamedTuple):
+    """A text, a prompt with its completion, or a chat."""
+
     name: str
-    """Its file, from the given folder on, and for a record also its line."""
+    """Its file, and for a record also its place there."""
     text: str
+    """What is predicted. For a chat it is what the assistant says, without the markers."""
     prompt: str | None = None
-    """What comes before the text, and is not predicted."""
+    """What is given and not predicted. A document with a prompt, even an empty one, is never cut."""
     pieces: tuple[chat.Piece, ...] = ()
-    """If it is a chat, then `text` is what the assistant says and `prompt` the rest, without the markers."""
+    """For a chat, all of it in order."""
+
+    def size(self) -> int:
+        """The bytes of what is predicted."""
+        return len(self.text.encode())
 
 
-def read(paths: Sequence[Path], include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Document]:
-    """In folders, the patterns choose by name or by path from the folder. Hidden entries are left out."""
-    files = dict(pair for path in paths for pair in _files(path.expanduser(), include, exclude))
-    if (size := sum(file.stat().st_size for file in files)) > _MOST_BYTES:
-        raise ValueError(f"the data has {size / 2**30:.1f} GiB, and is held in memory up to 1 GiB: use train_step")
-    documents = []
-    for file, name in files.items():
-        text = _checks.text_file(file)
-        documents += _records(file, name, text) if file.suffix.lower() == ".jsonl" else [Document(name, text)]
-    if not (documents := [document for document in documents if document.text]):
-        raise ValueError(f"there is no text in {', '.join(map(str, paths))}")
-    return documents
+class Split(NamedTuple):
+    """The documents to train on, and those that are held out."""
+
+    training: list[Document]
+    validation: list[Document]
 
 
-def _files(path: Path, include: Sequence[str], exclude: Sequence[str]) -> Iterator[tuple[Path, str]]:
-    if not path.exists():
-        raise FileNotFoundError(f"there is no file or folder {path}")
-    if not path.is_dir():
-        yield path, path.name
+def split(documents: Sequence[Document], share: float) -> Split:
+    """Holds out a share of the predicted bytes, whatever the documents' sizes.
 
-    def matches(entry: Path, patterns: Sequence[str]) -> bool:
-        return any(
-            fnmatch.fnmatch(name, p) for p in patterns for name in (entry.name, entry.relative_to(path).as_posix())
-        )
+    Documents are taken in the order of a hash of their content, so neither their names nor their order matter, and
+    equal documents stay on one side. The first plain text that is too long to be held out whole gives its end.
 
-    for parent, folders, files in os.walk(path):
-        folders[:] = sorted(name for name in folders if not matches(Path(parent, name), [".*", *exclude]))
-        for file in (Path(parent, name) for name in sorted(files)):
-            if matches(file, include or ["*"]) and not matches(file, [".*", *exclude]):
-                yield file, file.relative_to(path).as_posix()
+    Args:
+        documents: They are not empty.
+        share: From 0 to 0.5.
 
+    Returns:
+        Both sides. Something is always left to train on.
+    """
+    copies_by_digest: dict[bytes, list[Document]] = {}
+    for document in documents:
+        digest = hashlib.sha256(f"{document.prompt}\0{document.text}".encode()).digest()
+        copies_by_digest.setdefault(digest, []).append(document)
+    groups = [copies_by_digest[digest] for digest in sorted(copies_by_digest)]
 
-def _records(file: Path, name: str, text: str) -> Iterator[Document]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            yield _document(f"{name}:{number}", json.loads(line))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{file}:{number} is not valid JSON: {error.msg} at column {error.colno}") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file}:{number}: {error}") from None
+    bytes_left = share * _size(documents)
+    kept: list[list[Document]] = []
+    validation: list[Document] = []
+    for copies in groups:
+        size = _size(copies)
+        if size <= bytes_left:
+            validation += copies
+            bytes_left -= size
+        elif bytes_left > 0 and copies[0].prompt is None and len(copies[0].text) > 1:
+            cut = _start_of_end(copies[0].text, bytes_left / size)
+            kept.append([Document(copy.name, copy.text[:cut]) for copy in copies])
+            validation += [Document(f"the end of {copy.name}", copy.text[cut:]) for copy in copies]
+            bytes_left = 0
+        else:
+            kept.append(copies)
 
-
-def _document(name: str, record: Any) -> Document:
-    keys = [key for key in ("text", "completion", "prompt") if isinstance(record, dict) and key in record]
-    if isinstance(record, dict) and "messages" in record and keys in ([], ["prompt"]):  # Some sets repeat the prompt.
-        pieces = tuple(chat.pieces(record["messages"], False, ends_with="assistant"))
-        said = ("".join(p.text for p in pieces if not p.marker and p.spoken == spoken) for spoken in (True, False))
-        return Document(name, next(said), next(said), pieces)
-    if keys not in (["text"], ["completion", "prompt"]):
-        raise ValueError('a record has either "text", or "prompt" and "completion", or "messages"')
-    for key in keys:
-        if not isinstance(record[key], str):
-            raise ValueError(f'"{key}" must be a string')
-        record[key].encode()  # Names a lone surrogate.
-    return Document(name, *(record[key] for key in keys))
+    if share and not validation and len(kept) > 1:  # Each record is more than the share.
+        validation = min(kept, key=_size)
+        kept.remove(validation)
+    return Split([document for copies in kept for document in copies], validation)
 
 
-def split(documents: Sequence[Document], share: float) -> tuple[list[Document], list[Document]]:
-    """For training and for validation, by a hash of their names. A lone text gives its end."""
-    if len(documents) == 1 and documents[0].prompt is None and share:
-        (name, text, *_), cut = documents[0], max(1, int(len(documents[0].text) * (1 - share)))
-        return [Document(name, text[:cut])], [Document(name, text[cut:])] if text[cut:] else []
-    ranked = sorted(documents, key=lambda document: zlib.crc32(os.fsencode(document.name)))
-    held = min(math.ceil(share * len(ranked)), len(ranked) - 1)
-    return ranked[held:], ranked[:held]
+def _size(documents: Sequence[Document]) -> int:
+    return sum(document.size() for document in documents)
+
+
+def _start_of_end(text: str, share: float) -> int:
+    """Where the last `share` of `text` starts. Both sides have at least one character."""
+    cut = min(max(round(len(text) * (1 - share)), 1), len(text) - 1)
+    leeway = min(_MAX_WORD, (len(text) - cut) // 2)
+    boundary = _WORD_BOUNDARY.search(text, cut, cut + leeway)
+    return boundary.start() if boundary else cut
+
+
+def chunks(text: str) -> Iterator[str]:
+    """Cuts a text into parts that the tokenizer can take one at a time, with the same tokens as for the whole.
+
+    Only a very long run without a space or a line end is cut where a token might have spanned the cut.
+    """
+    start = 0
+    while start < len(text):
+        boundary = _WORD_BOUNDARY.search(text, start + _MIN_CHUNK, start + _MAX_CHUNK)
+        stop = boundary.start() if boundary else start + _MAX_CHUNK
+        yield text[start:stop]
+        start = stop

@@ -1,80 +1,95 @@
-"""Packs documents into rows of one length, and deals the rows out by step."""
+"""Packs tokenized documents into rows of one length, and deals the rows out by step."""
 
 import bisect
 import functools
-import hashlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int32
 
-from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.training.data.documents import Document
+from dsv4_jax.training.data.encoding import Encoded
 
 
-class Packed(NamedTuple):
+class PackedRows(NamedTuple):
+    """Rows that each hold one or more sequences: the arguments of `train_step` and `evaluate`."""
+
     tokens: Int32[np.ndarray, "rows length"]
     segment_ids: Int32[np.ndarray, "rows length"]
+    """Numbers the sequences of a row from 1. Padding has 0."""
     mask: Bool[np.ndarray, "rows length"]
+    """True at the tokens that are predicted."""
 
-    def batch(self, step: int, size: int, seed: int) -> "Packed":
-        """Each epoch has every row once, in an order of its own."""
-        places = (divmod(place, len(self.tokens)) for place in range(step * size, (step + 1) * size))
-        rows = [_order(len(self.tokens), seed, epoch)[place] for epoch, place in places]
-        return Packed(*(part[rows] for part in self))
+    def batch(self, step: int, size: int, seed: int) -> "PackedRows":
+        """The `size` rows of a step, counted from 0. Each epoch has every row once, in an order drawn from `seed`."""
+        row_count = len(self.tokens)
+        rows = []
+        for position in range(step * size, (step + 1) * size):
+            epoch, position_in_epoch = divmod(position, row_count)
+            rows.append(_epoch_order(row_count, seed, epoch)[position_in_epoch])
+        return PackedRows(*(array[rows] for array in self))
 
-    def batches(self, size: int) -> Iterator["Packed"]:
-        """All rows. The last batch is filled up with padding."""
+    def batches(self, size: int) -> Iterator["PackedRows"]:
+        """All rows in order, `size` at a time. The last batch is filled up with rows of padding."""
         for start in range(0, len(self.tokens), size):
-            parts = (part[start : start + size] for part in self)
-            yield Packed(*(np.pad(part, ((0, size - len(part)), (0, 0))) for part in parts))
-
-    def digest(self) -> str:
-        return hashlib.sha256(b"".join(hashlib.sha256(part.data).digest() for part in self)).hexdigest()
+            missing_rows = max(start + size - len(self.tokens), 0)
+            yield PackedRows(*(np.pad(array[start : start + size], ((0, missing_rows), (0, 0))) for array in self))
 
 
-@functools.lru_cache(2)
-def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(rows)  # Its stream is the same in every NumPy.
+@functools.lru_cache(2)  # A batch may span two epochs.
+def _epoch_order(row_count: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState gives the same numbers in every version of NumPy, which a resumed run relies on.
+    return np.random.RandomState([seed, epoch]).permutation(row_count)
 
 
-def _pieces(
-    documents: Sequence[Document], tokenizer: Tokenizer, end: Sequence[int], length: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Runs of tokens that fit a row, and which of them are predicted."""
-    for start in range(0, len(documents), 256):
-        some = documents[start : start + 256]
-        prompts = tokenizer.encode_batch([document.prompt or "" for document in some])
-        for document, prompt, text in zip(some, prompts, tokenizer.encode_batch([d.text for d in some]), strict=True):
-            runs, predicted = [tokenizer.encode("") + prompt, [*text, *end]], [False, True]
-            if document.pieces:
-                runs, predicted = tokenizer.encode_pieces(document.pieces), [p.spoken for p in document.pieces]
-            tokens, mask = np.fromiter(itertools.chain(*runs), np.int32), np.repeat(predicted, [*map(len, runs)])
-            if document.prompt is not None and len(mask) > length:
-                raise ValueError(f"{document.name} has {len(mask)} tokens, and a row {length}: raise --length")
-            for first in range(0, len(mask) - 1, length - 1):  # Each piece starts with the last token of another.
-                yield tokens[first : first + length], mask[first : first + length]
+def pack_rows(documents: Iterable[Encoded], length: int) -> PackedRows:
+    """Packs by best fit: longest first, each sequence goes into the fullest row that has room for it.
+
+    Args:
+        documents: A plain text that is longer than a row is cut. Any other document that long is refused.
+        length: The tokens in a row.
+
+    Returns:
+        Rows in which each token that is to be predicted is predicted once, after its own predecessor.
+    """
+    sequences = [sequence for document in documents for sequence in _cut_to_rows(document, length)]
+    sequences.sort(key=lambda sequence: -len(sequence.tokens))
+
+    rows: list[list[Encoded]] = []
+    open_rows: list[tuple[int, int]] = []  # The free tokens and the index of each row that has room, sorted.
+    for sequence in sequences:
+        best_fit = bisect.bisect_left(open_rows, (len(sequence.tokens), 0))
+        if best_fit < len(open_rows):
+            free, row = open_rows.pop(best_fit)
+        else:
+            free = length
+            row = len(rows)
+            rows.append([])
+        rows[row].append(sequence)
+        free -= len(sequence.tokens)
+        if free > 1:  # A sequence has at least two tokens.
+            bisect.insort(open_rows, (free, row))
+    return _to_arrays(rows, length)
 
 
-def pack(documents: Sequence[Document], tokenizer: Tokenizer, end: Sequence[int], length: int) -> Packed:
-    """Longest first, each piece goes into the fullest row that holds it."""
-    rows: list[list[tuple[np.ndarray, np.ndarray]]] = []
-    room: list[tuple[int, int]] = []
-    for piece in sorted(_pieces(documents, tokenizer, end, length), key=lambda piece: -len(piece[0])):
-        place = bisect.bisect_left(room, (len(piece[0]), 0))
-        free, row = room.pop(place) if place < len(room) else (length, len(rows))
-        rows += [[]] if row == len(rows) else []
-        rows[row].append(piece)
-        if free - len(piece[0]) > 1:
-            bisect.insort(room, (free - len(piece[0]), row))
+def _cut_to_rows(encoded: Encoded, length: int) -> Iterator[Encoded]:
+    """Sequences that fit a row. Each starts with the last token of the one before, since a first is not predicted."""
+    document, tokens, mask = encoded
+    if document.prompt is not None and len(tokens) > length:
+        raise ValueError(f"{document.name} has {len(tokens)} tokens, and a row {length}: raise --length")
+    for start in range(0, len(tokens) - 1, length - 1):
+        yield Encoded(document, tokens[start : start + length], mask[start : start + length])
 
-    packed = Packed(*(np.zeros((len(rows), length), dtype) for dtype in (np.int32, np.int32, bool)))
-    for row, pieces in enumerate(rows):
+
+def _to_arrays(rows: list[list[Encoded]], length: int) -> PackedRows:
+    shape = (len(rows), length)
+    packed = PackedRows(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, bool))
+    for row, sequences in enumerate(rows):
         start = 0
-        for number, (tokens, mask) in enumerate(pieces, 1):
-            stop = start + len(tokens)
-            packed.tokens[row, start:stop], packed.segment_ids[row, start:stop] = tokens, number
-            packed.mask[row, start + 1 : stop], start = mask[1:], stop
+        for segment_id, sequence in enumerate(sequences, 1):
+            stop = start + len(sequence.tokens)
+            packed.tokens[row, start:stop] = sequence.tokens
+            packed.segment_ids[row, start:stop] = segment_id
+            packed.mask[row, start + 1 : stop] = sequence.mask[1:]
+            start = stop
     return packed

@@ -1,0 +1,152 @@
+"""Finds the files that the user means, and reads each of them once."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dsv4_jax.checkpoint.files import user_path
+from dsv4_jax.text.files import read_text
+from dsv4_jax.training.data import records
+from dsv4_jax.training.data.patterns import Patterns
+from dsv4_jax.training.data.report import Report
+
+MAX_BYTES = 1 << 30
+"""The limit for all files together, which are held in memory."""
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_LFS_POINTER_START = "version https://git-lfs.github.com/spec/"
+
+
+class DataFile(NamedTuple):
+    """A file that goes into training."""
+
+    name: str
+    text: str
+    holds_records: bool
+    """Whether it is read as JSON records. If not, it is one text."""
+
+    def digest(self) -> str:
+        """The SHA-256 of its text, by which a resumed run knows its data."""
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+def read_files(
+    paths: Sequence[Path],
+    report: Report,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    run_folder: Path | None = None,
+) -> list[DataFile]:
+    """Reads files, pipes, and the files in folders.
+
+    Args:
+        paths: What the user named.
+        report: Is told what was skipped, and which patterns matched nothing.
+        include: If there are any, only the files in folders that match one of these `Patterns` are read.
+        exclude: Files and subfolders that match one of these are not read.
+        run_folder: Where the run writes, which is no data even if it lies in a data folder.
+
+    Returns:
+        The files, in the order of `paths`, and by name within a folder.
+    """
+    found = _Finder([user_path(path) for path in paths], report, include, exclude, run_folder).find()
+    size = sum(path.stat().st_size for path in found)
+    if size > MAX_BYTES:
+        raise ValueError(f"the data has {size / 2**30:.1f} GiB, and is held in memory up to 1 GiB: use train_step")
+
+    files = []
+    for path in found:
+        is_pipe = not path.is_file()  # It has no size to check beforehand, and no suffix.
+        text = read_text(path, MAX_BYTES - size if is_pipe else None)
+        if is_pipe:
+            size += len(text.encode())
+        suffix = path.suffix.lower()
+        if text.startswith(_LFS_POINTER_START):
+            report.add("Skipped, as Git LFS pointers (`git lfs pull` fetches the files)", str(path))
+        elif suffix in _JSON_LINES_SUFFIXES:
+            files.append(DataFile(str(path), text, holds_records=True))
+        elif not records.starts_with_record(text):
+            files.append(DataFile(str(path), text, holds_records=False))
+        elif suffix == ".json" or is_pipe:
+            files.append(DataFile(str(path), text, holds_records=True))
+        else:
+            # Such a file is mostly a backup, whose held-out records would be trained on.
+            report.add("Skipped, as records in a file that is not .jsonl, .ndjson or .json", str(path))
+    return files
+
+
+class _Finder:
+    """One walk over the paths that the user named. The arguments are those of `read_files`."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        report: Report,
+        include: Sequence[str],
+        exclude: Sequence[str],
+        run_folder: Path | None,
+    ) -> None:
+        folders = [path for path in paths if path.is_dir()]
+        self._paths = paths
+        self._report = report
+        self._include = Patterns(include, folders) if include else None
+        self._exclude = Patterns(exclude, folders)
+        self._run_folder = run_folder.resolve() if run_folder else None
+        self._seen: set[Path] = set()
+
+    def find(self) -> list[Path]:
+        found = []
+        for path in self._paths:
+            if not path.exists():
+                raise FileNotFoundError(f"there is no file or folder {path}")
+            if path.is_dir():
+                found.extend(self._walk(path, path))
+            elif self._is_first_visit(path):
+                found.append(path)
+        for flag, patterns in (("--include", self._include), ("--exclude", self._exclude)):
+            for pattern in patterns.unmatched if patterns else ():
+                self._report.add(f"Nothing in a folder matches {flag}", pattern)
+        return found
+
+    def _walk(self, top: Path, folder: Path) -> Iterator[Path]:
+        """The chosen files in `folder`, which is the data folder `top` or lies in it."""
+        if not self._is_first_visit(folder):
+            return
+        try:
+            entries = {entry: entry.is_dir() for entry in sorted(folder.iterdir())}
+        except PermissionError:
+            raise PermissionError(f"the folder {folder} may not be read: allow that, or --exclude it") from None
+
+        for entry, is_folder in entries.items():
+            if self._exclude.match(top, entry, is_folder):
+                continue
+            if not is_folder and self._include and not self._include.match(top, entry, is_folder):
+                continue
+            if entry.name.startswith("."):
+                self._report.add("Skipped, as hidden", str(entry))
+            elif is_folder and self._is_run_folder(entry):
+                self._report.add("Skipped, as a run's folder", str(entry))
+            elif is_folder:
+                yield from self._walk(top, entry)
+            elif not entry.exists():
+                raise FileNotFoundError(f"{entry} is a link that leads nowhere: mend it, or --exclude it")
+            elif not entry.is_file():
+                self._report.add("Skipped, as pipes or devices inside a folder", str(entry))
+            elif self._is_first_visit(entry):
+                yield entry
+
+    def _is_run_folder(self, folder: Path) -> bool:
+        """Whether this run or another writes to `folder`."""
+        if folder.resolve() == self._run_folder:
+            return True
+        return os.path.isfile(folder / "run.json") and os.path.isfile(folder / "log.jsonl")
+
+    def _is_first_visit(self, path: Path) -> bool:
+        """Whether no other path or link has led to the same file or folder. This also ends a cycle of links."""
+        target = path.resolve()
+        if target in self._seen:
+            self._report.add("Skipped, as already read by another path", str(path))
+            return False
+        self._seen.add(target)
+        return True

@@ -1,0 +1,208 @@
+"""The folder of a run: who may write to it, and what it binds the run to.
+
+A run is *started* once it has a checkpoint. From then on it resumes only with the same settings, data and base. A run
+that never saved, such as one that did not fit its device, binds no one.
+"""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+
+from dsv4_jax import _checks
+from dsv4_jax.checkpoint import atomic
+from dsv4_jax.model import Model
+from dsv4_jax.parallel import processes
+from dsv4_jax.training import lora
+from dsv4_jax.training.data.dataset import Dataset
+from dsv4_jax.training.data.files import DataFile
+from dsv4_jax.training.run import log, start
+from dsv4_jax.training.run import state as stored_state
+from dsv4_jax.training.run.checkpoints import Checkpoints
+from dsv4_jax.training.run.lock import locked
+from dsv4_jax.training.run.settings import Settings, difference
+from dsv4_jax.training.step import TrainState
+
+FORMAT = 2
+"""The version of all that is in a run's folder."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json."""
+
+    format: int
+    settings: Settings
+    base: str | None = None
+    """Where the base was when the run was started. It may move: the `weights` setting says which it is."""
+    started_in_format: int = FORMAT
+    """The format by whose rules the run's data files are found."""
+
+
+@contextlib.contextmanager
+def open_run_folder(path: Path, mesh: jax.sharding.Mesh | None = None) -> Iterator["RunFolder"]:
+    """Makes or opens a run's folder, and keeps other runs out of it for the block.
+
+    Args:
+        path: A new or empty folder, or that of a run. A new one is removed again if the block writes nothing to it.
+        mesh: All its processes make the same calls, and see the same folder.
+
+    Yields:
+        The folder.
+    """
+    with contextlib.ExitStack() as stack:
+        with processes.writing(mesh) as is_writer:
+            if is_writer:
+                stack.enter_context(_made_if_needed(path))
+                stack.enter_context(locked(path))
+        yield RunFolder(path, mesh)
+
+
+@contextlib.contextmanager
+def _made_if_needed(path: Path) -> Iterator[None]:
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a file: give --out a new or empty folder")
+    holds_files = any(not entry.name.startswith(".") for entry in path.glob("*"))
+    if holds_files and not (path / "run.json").exists():
+        raise ValueError(f"{path} holds other files and no run: give --out a new or empty folder")
+    new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        if new_folders and not (path / "run.json").exists():
+            with contextlib.suppress(OSError):  # Something else has been put there.
+                (path / ".lock").unlink(missing_ok=True)
+                for folder in new_folders:
+                    folder.rmdir()
+
+
+class RunFolder:
+    """A run's folder, from `open_run_folder`.
+
+    Attributes:
+        path: The folder.
+        model_path: Where the model is exported.
+        adapters_path: Where adapters are exported.
+        start_path: What the module `start` stores.
+        record: That of the run if it is started, and otherwise None.
+    """
+
+    def __init__(self, path: Path, mesh: jax.sharding.Mesh | None) -> None:
+        self.path = path
+        self.model_path = path / "model"
+        self.adapters_path = path / lora.FILE_IN_RUN_FOLDER
+        self.start_path = path / "start"
+        self._record_path = path / "run.json"
+        self._log_path = path / "log.jsonl"
+        self._mesh = mesh
+        self._checkpoints = Checkpoints(path / "checkpoints", mesh)
+
+        record = _read_record(self._record_path) if self._record_path.exists() else None
+        self.record = record if self._checkpoints.steps() else None
+        for result in (self.model_path, self.adapters_path):
+            if self.record is None and result.exists():
+                raise ValueError(f"{result} is the result of a run whose checkpoints are gone: give --out a new folder")
+
+    def check_settings(self, given: Settings) -> None:
+        """Refuses settings, of which `given` may have only some, that differ from those of a started run."""
+        if self.record and (changed := difference(self.record.settings, given)):
+            self.refuse(changed)
+
+    def refuse(self, original: str) -> NoReturn:
+        """Raises the error for a command that is not the run's. `original` is what the run had instead."""
+        raise ValueError(f"the run in {self.path} was started with {original}: give --out a new folder")
+
+    def store_start(self, record: RunRecord, files: Sequence[DataFile], dataset: Dataset, model: Model) -> None:
+        """Stores all that a new run, or a migrated one, needs to resume besides its checkpoints.
+
+        Args:
+            record: For run.json.
+            files: The data.
+            dataset: The rows that were made from it.
+            model: As it is before the first step. Without a base, what it will not train is stored too.
+        """
+        # run.json marks a new folder as a run's, so it comes first. A migration counts only once it is whole.
+        if self.record is None:
+            self._write_record(record)
+        self._write(self.start_path, lambda: start.write_data(self.start_path, files, dataset))
+        if record.base is None:
+            with naming_failures(self.start_path):
+                start.write_untrained(self.start_path, model)
+        if self.record is not None:
+            self._write_record(record)
+
+    def resume(self, state: TrainState, say: Callable[[str], None]) -> TrainState:
+        """Takes the run back to its latest whole checkpoint, and removes what it wrote or left unfinished since.
+
+        Args:
+            state: The state before the first step. If there is a checkpoint, its optimizer is given up for that.
+            say: Is told of checkpoints that cannot be read.
+
+        Returns:
+            The state to go on from.
+        """
+        if self.record is not None:
+            shapes = stored_state.give_up_optimizer(state)
+            state = stored_state.from_tree(state, self._checkpoints.restore_latest(shapes, say))
+        step = int(state.step)
+        self._write(self.path, self._remove_leftovers)
+        self._write(self._log_path, lambda: log.rewind(self._log_path, step))
+        return state
+
+    def save(self, state: TrainState) -> None:
+        """Writes a checkpoint. It waits for the write, since the next step overwrites the arrays."""
+        self._checkpoints.save(int(state.step), stored_state.to_tree(state))
+
+    def log(self, kind: str, step: int, values: dict[str, Any]) -> None:
+        """Adds an entry to log.jsonl."""
+        self._write(self._log_path, lambda: log.append(self._log_path, kind, step, values))
+
+    def _write_record(self, record: RunRecord) -> None:
+        def write() -> None:
+            with atomic.replacing(self._record_path) as new:
+                new.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+
+        self._write(self._record_path, write)
+
+    def _remove_leftovers(self) -> None:
+        self._checkpoints.remove_leftovers()
+        stored_at_start = list(self.start_path.rglob("[!.]*"))
+        for target in (self.model_path, self.adapters_path, self._record_path, self._log_path, *stored_at_start):
+            atomic.remove_leftovers(target)
+
+    def _write(self, target: Path, write: Callable[[], None]) -> None:
+        """Calls `write` in the first process. The others wait, and fail if it does."""
+        with processes.writing(self._mesh) as is_writer, naming_failures(target):
+            if is_writer:
+                write()
+
+
+@contextlib.contextmanager
+def naming_failures(target: Path) -> Iterator[None]:
+    """Names `target` if the block fails to write. The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(f"{target} could not be written: {error.strerror}") from None
+
+
+def _read_record(file: Path) -> RunRecord:
+    content = _checks.json_object(file)
+    version = content.get("format")
+    settings = content.get("settings")
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(f"{file} has format {version}: upgrade dsv4-jax")
+    if version not in (1, FORMAT) or not isinstance(settings, dict) or "config" not in settings:
+        raise ValueError(f"{file} was not written by dsv4 train: give --out a new or empty folder")
+    if version == 1:
+        # It knew its base by the path alone, held its config as a string, and had neither --markers nor --field.
+        settings = settings | {"config": json.loads(settings["config"]), "markers": False, "field": None}
+        return RunRecord(1, settings, base=settings.get("model"), started_in_format=1)
+    return RunRecord(FORMAT, settings, content.get("base"), content.get("started_in_format", FORMAT))

@@ -1,0 +1,73 @@
+"""A model's scores on the held-out rows of a run."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from dsv4_jax.model import Model
+from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.runtime.offload.placement import host_bytes
+from dsv4_jax.training.data.dataset import Dataset
+from dsv4_jax.training.losses.objective import evaluate
+
+Scores = dict[str, Any]
+"""Python's numbers, and lists of them, by name: an entry of the log."""
+
+_RECALLS = ("recall", "recall_recent", "recall_untrained")
+_jitted_evaluate = jax.jit(evaluate, static_argnames="stage")
+
+
+def validate(model: Model, dataset: Dataset, batch_size: int) -> Scores:
+    """Scores the held-out rows, with the indexers choosing as they do in generation.
+
+    Args:
+        model: What to score.
+        dataset: Has the rows.
+        batch_size: How many rows are run at a time.
+
+    Returns:
+        `cross_entropy`, `bits_per_byte`, `expert_load`, and the indexers' recalls if any token had a choice. It is
+        empty if nothing was held out.
+    """
+    mesh = model.spec.mesh
+    run = evaluate if host_bytes(model) else _jitted_evaluate  # Offloaded experts are fetched outside `jit`.
+    batches = [
+        to_python(replicate(run(model, *replicate(batch, mesh)), mesh))
+        for batch in dataset.validation.batches(batch_size)
+    ]
+    if not batches:
+        return {}
+
+    targets = sum(batch["targets"] for batch in batches)
+    nats = sum(batch["cross_entropy"] * batch["targets"] for batch in batches)
+    scores: Scores = {
+        "cross_entropy": nats / max(targets, 1),
+        "bits_per_byte": nats / math.log(2) / dataset.validation_bytes,
+    }
+    if recall_tokens := sum(batch["recall_tokens"] for batch in batches):
+        for name in _RECALLS:
+            scores[name] = sum(batch[name] * batch["recall_tokens"] for batch in batches) / recall_tokens
+    scores["expert_load"] = load_imbalance(np.sum([batch["expert_load"] for batch in batches], axis=0).tolist())
+    return scores
+
+
+def to_python(metrics: dict[str, jax.Array]) -> Scores:
+    """Brings the metrics of a step to the host, as numbers and lists."""
+    return {name: value.tolist() for name, value in jax.device_get(metrics).items()}
+
+
+def load_imbalance(expert_load: list[list[int]]) -> list[float]:
+    """For each layer, the tokens of its busiest expert over the mean of its experts."""
+    return [round(max(layer) * len(layer) / max(sum(layer), 1), 3) for layer in expert_load]
+
+
+def describe(scores: Scores) -> str:
+    """The result of `validate`, for the terminal."""
+    parts = [f"validation loss {scores['cross_entropy']:.4f}", f"{scores['bits_per_byte']:.4f} bits a byte"]
+    if "recall" in scores:
+        baselines = f"most recent {scores['recall_recent']:.3f}, untrained {scores['recall_untrained']:.3f}"
+        parts.append(f"indexer recall {scores['recall']:.3f} ({baselines})")
+    parts.append(f"busiest expert {max(scores['expert_load']):.2f} × the mean")
+    return ", ".join(parts)
