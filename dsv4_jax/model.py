@@ -1,36 +1,41 @@
-"""The whole model."""
+"""The model as users hold it. It checks their arguments and calls `runtime.forward`; `layers/` has the mathematics."""
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float32, Int
+from jaxtyping import Array, Bool, Float32
+from numpy.typing import ArrayLike
 
 from dsv4_jax import _checks, _device
 from dsv4_jax.cache import kv_cache
-from dsv4_jax.cache.kv_cache import Cache, LayerState
+from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.config.config import Config
-from dsv4_jax.layers.block import MTP, Block
+from dsv4_jax.config.layer_spec import LayerSpec, layer_specs, reusing_layers
+from dsv4_jax.context.module_state import apply_updates
+from dsv4_jax.layers.block import Block
+from dsv4_jax.layers.head import OutputHead
 from dsv4_jax.layers.linear import Dense
 from dsv4_jax.layers.mhc import HyperHead
 from dsv4_jax.layers.module import Module
+from dsv4_jax.layers.mtp import MTP
 from dsv4_jax.layers.norm import Norm
 from dsv4_jax.layers.spec import Spec
 from dsv4_jax.ops import dispatch
-from dsv4_jax.ops.common import lookup
 from dsv4_jax.ops.mhc import Streams
 from dsv4_jax.parallel import mesh as meshes
 from dsv4_jax.quant import numerics as modes
-from dsv4_jax.runtime import metadata as batches
-from dsv4_jax.runtime import spread
-from dsv4_jax.runtime.metadata import AttentionMetadata, Spans
+from dsv4_jax.runtime.cached_metadata import Requests, padded_metadata
+from dsv4_jax.runtime.forward import forward
 from dsv4_jax.runtime.offload import placement as offloading
+from dsv4_jax.runtime.stack import Stack
+from dsv4_jax.runtime.token_sharding import pad_to_mesh, sharded_packed_metadata
+from dsv4_jax.runtime.tokens import check_vocabulary, checked_sequences, next_tokens, sanitize_tokens
 
 Logits = Float32[Array, "b s vocab"]
 
@@ -39,6 +44,8 @@ class Model(Module):
     """DeepSeek-V4 with random weights. `load` makes one from a checkpoint.
 
     Args:
+        config: the model's sizes.
+        rngs: draws the weights. One seed gives the same ones in every numerics mode.
         numerics: "release" is DeepSeek's arithmetic on packed weights, which get no gradient. "exact" is
             float32 throughout, with no quantization, and every weight is a parameter. "mxfp8" is "release"
             with the inputs of linears rounded in blocks of 32. For training, "bfloat16" is "exact" in that type, and
@@ -49,6 +56,10 @@ class Model(Module):
         index_format: of the indexer's keys and queries, "mxfp4", "fp8" or "fnuz". The default is that of `numerics`.
         offload: how many layers keep their packed experts in pinned host memory. The default is none if the model
             fits its one GPU, and else enough to generate. For training, `dsv4 plan` gives the number.
+
+    Example:
+        model = Model(Config.preset("tiny"), rngs=nnx.Rngs(0))
+        logits = model([[5, 9, 7]])
     """
 
     def __init__(
@@ -62,173 +73,154 @@ class Model(Module):
         frozen_experts: bool = False,
         index_format: str | None = None,
         offload: int | None = None,
-        _block: Callable[[Spec, int, nnx.Rngs], Block] = Block,
+        _make_block: Callable[[Spec, LayerSpec, nnx.Rngs], Block] = Block,
     ) -> None:
         spec = make_spec(config, numerics, backend, mesh, frozen_experts, index_format)
         if not _checks.tracing():  # Tracing allocates nothing.
             offload = plan_offload(abstract(spec), offload)
             log_approximations(config)
-        self.spec, c, on_host = spec, spec.config, offloading.spread_evenly(spec, offload or 0)
+        offloaded = offloading.spread_evenly(spec, offload or 0)
 
-        def layer[B: Block](kind: Callable[[Spec, int, nnx.Rngs], B], i: int) -> B:
-            return (
-                offloading.moved(kind(spec, i, rngs))
-                if i in on_host
-                else meshes.shard_params(kind(spec, i, rngs), mesh)
-            )
+        # Each part is placed as soon as it is drawn, so no device holds more than one layer whole.
+        def placed[M: Module](name: str, module: M) -> M:
+            return meshes.shard_params({name: module}, mesh)[name]
 
-        # Each part is placed as it is drawn, so no device holds more than one layer whole.
-        self.embed = meshes.shard_params({"embed": Dense(spec, c.vocab_size, c.hidden_size, rngs, std=1)}, mesh)[
-            "embed"
-        ]
-        self.layers = nnx.List([layer(_block, i) for i in range(c.num_hidden_layers)])
-        self.hc_head = meshes.shard_params(HyperHead(spec, rngs), mesh)
-        self.norm = meshes.shard_params(Norm(spec, c.hidden_size), mesh)
-        whole = dataclasses.replace(spec, backend="xla") if mesh else spec  # XLA itself splits the head's product.
-        self.head = meshes.shard_params({"head": Dense(whole, c.vocab_size, c.hidden_size, rngs)}, mesh)["head"]
-        drafters = range(c.num_hidden_layers, len(c.compress_ratios))
-        self.mtp = nnx.List([layer(MTP, i) for i in drafters])
+        def placed_block[B: Block](index: int, block: B) -> B:
+            return offloading.moved(block) if index in offloaded else meshes.shard_params(block, mesh)
+
+        layers = list(enumerate(layer_specs(config)))
+        depth = config.num_hidden_layers
+        head_spec = dataclasses.replace(spec, backend="xla") if mesh else spec  # XLA itself splits the head's product.
+        self.spec = spec
+        self.embed = placed("embed", Dense(spec, config.vocab_size, config.hidden_size, rngs, std=1))
+        self.layers = nnx.List([placed_block(i, _make_block(spec, layer, rngs)) for i, layer in layers[:depth]])
+        self.hc_head = placed("hc_head", HyperHead(spec, rngs))
+        self.norm = placed("norm", Norm(spec, config.hidden_size))
+        self.head = placed("head", Dense(head_spec, config.vocab_size, config.hidden_size, rngs))
+        self.mtp = nnx.List([placed_block(i, MTP(spec, layer, rngs)) for i, layer in layers[depth:]])
         self._files: Files | None = None  # Random weights came with none.
 
     @property
     def config(self) -> Config:
         return self.spec.config
 
-    def __call__(self, tokens: Any, segment_ids: Any = None) -> Logits:
-        """Logits for the token after each token.
+    def __call__(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Logits:
+        """Runs whole sequences.
 
-        A run of equal `segment_ids` in a row is one sequence, and 0 is padding. Without them each row is one.
+        Args:
+            tokens: token ids, [B, S].
+            segment_ids: [B, S]. A run of equal ids in a row is one sequence, and 0 is padding. By default each row
+                is one sequence.
+
+        Returns:
+            The logits of the token after each token, float32 [B, S, V].
         """
-        return self._of_sequences(tokens, segment_ids, mtp=False)
+        return self._sequence_logits(tokens, segment_ids, drafter=None)
 
-    def mtp_logits(self, tokens: Any, segment_ids: Any = None) -> Float32[Array, "b s-1 vocab"]:
-        """The MTP layer's logits: row t predicts token t+2, from the tokens up to t+1."""
-        self._require_mtp()
-        return self._of_sequences(tokens, segment_ids, mtp=True)[:, :-1]
+    def mtp_logits(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Float32[Array, "b s-1 vocab"]:
+        """Runs whole sequences through the backbone and the MTP layer. The arguments are those of `__call__`.
+
+        Returns:
+            Logits, float32 [B, S-1, V]. Position t predicts token t+2, from the tokens up to t+1.
+        """
+        return self._sequence_logits(tokens, segment_ids, drafter=mtp_stack(self))[:, :-1]
 
     def extend(
-        self, tokens: Any, cache: Cache, lengths: Any = None, *, last_only: bool = False
+        self, tokens: ArrayLike, cache: Cache, lengths: ArrayLike | None = None, *, last_only: bool = False
     ) -> tuple[Float32[Array, "b ... vocab"], Cache]:
-        """Continues each row of `cache` with its first `lengths[b]` tokens, or with all.
+        """Continues the sequences that a KV cache holds: prefill with many tokens, or decode with one.
 
-        Returns the logits, [B, S, V], or with `last_only` those of each row's last real token, [B, V], and the
-        new cache. Under `jax.jit`, donate the cache to have it updated in place.
+        Args:
+            tokens: token ids, [B, S].
+            cache: from `init_cache`, or from an earlier call. Under `jax.jit`, donate it to have it updated in place.
+            lengths: [B], how many of its tokens each row takes. By default it takes all.
+            last_only: whether to compute only the logits after each row's last token.
+
+        Returns:
+            The logits, float32 [B, S, V], or [B, V] with `last_only`; and the new cache.
         """
         if not isinstance(cache, Cache) or cache._made_for != (self.config, self.spec.numerics):
             raise ValueError("the cache was not made for this model's config and numerics: use init_cache")
-        rows = len(cache.lengths)
-        tokens = _checks.integers("tokens", tokens, (rows, "length"))
-        width = tokens.shape[1]
-        lengths = np.full(rows, width) if lengths is None else _checks.integers("lengths", lengths, (rows,))
-        if isinstance(lengths, np.ndarray):
-            for length in lengths.tolist():
-                _checks.integer("each of lengths", length, 0, width)
-        real = lengths[:, None] > np.arange(width)
-        self._check_vocabulary(tokens, real)
-        if known := _checks.on_host(cache.lengths, lengths):
-            for row in np.flatnonzero(known[0] + known[1] > cache.max_len)[:1]:
-                raise ValueError(
-                    f"the cache is full: row {row} holds {known[0][row]} tokens, and {known[1][row]} more "
-                    f"would pass max_len = {cache.max_len}"
-                )
+        batch = len(cache.lengths)
+        tokens = _checks.integers("tokens", tokens, (batch, "length"))
+        length = tokens.shape[1]
+        lengths = _checks.integers("lengths", np.full(batch, length) if lengths is None else lengths, (batch,))
+        _check_lengths(lengths, length, cache)
+        token_mask = lengths[:, None] > np.arange(length)
+        check_vocabulary(tokens, self.config.vocab_size, token_mask)
 
-        flat, failed = flatten(tokens, real, self.config.vocab_size)
-        after = cache._grown(lengths, width, failed)
-        lengths = after.lengths - cache.lengths
-        batch = batches.in_rows(self.config, Spans(cache.lengths, lengths), width, cache._table)
-        streams, layers = self._streams(flat, [batch], cache._layers)
-        after = meshes.replicate(after, self.spec.mesh)
-        if last_only:
-            streams = streams[np.arange(rows) * width + jnp.maximum(lengths - 1, 0)]
-        logits = _logits(self.hc_head, self.norm, self.head, streams, after._failed)
-        return logits[:, 0] if last_only else logits, dataclasses.replace(after, _layers=layers)
+        sanitized = sanitize_tokens(tokens, token_mask, self.config.vocab_size)
+        grown = cache._grown(lengths, length, sanitized.failed)
+        query_lens = grown.lengths - cache.lengths
+        metadata = padded_metadata(self.config, Requests(cache.lengths, query_lens), length, cache._table)
+        backbone = backbone_stack(self)
+        output = forward(backbone, sanitized.tokens, [metadata], kv_states=cache._layers)
+        apply_updates(self, output.state_updates)
+
+        grown = dataclasses.replace(meshes.replicate(grown, self.spec.mesh), _layers=output.kv_states)
+        if not last_only:
+            return _batch_logits(backbone.output, output.streams, grown._failed), grown
+        last_tokens = np.arange(batch) * length + jnp.maximum(query_lens - 1, 0)
+        return _batch_logits(backbone.output, output.streams[last_tokens], grown._failed)[:, 0], grown
+
+    def _sequence_logits(self, tokens: ArrayLike, segment_ids: ArrayLike | None, drafter: Stack | None) -> Logits:
+        """The backbone's logits, or those of a drafter on top of it."""
+        given = checked_sequences(tokens, segment_ids, self.config.vocab_size)
+        mesh = self.spec.mesh
+        segment_ids = pad_to_mesh(given.segment_ids, mesh)
+        sanitized = sanitize_tokens(pad_to_mesh(given.tokens, mesh), segment_ids != 0, self.config.vocab_size)
+        sub_batches = [sharded_packed_metadata(mesh, self.config, segment_ids)]
+
+        stack = backbone_stack(self)
+        output = forward(stack, sanitized.tokens, sub_batches)
+        apply_updates(self, output.state_updates)
+        if drafter is not None:
+            stack = drafter
+            output = forward(stack, next_tokens(sanitized.tokens, segment_ids), sub_batches, streams=output.streams)
+            apply_updates(self, output.state_updates)
+
+        batch, length = given.tokens.shape
+        return _batch_logits(stack.output, output.streams, sanitized.failed)[:batch, :length]
 
     def _summary(self) -> str:
         return f"{len(self.layers)} layers in {self.spec.numerics.name} numerics"
 
-    def _of_sequences(self, tokens: Any, segment_ids: Any, mtp: bool) -> Logits:
-        given = self._whole_sequences(tokens, segment_ids)
-        (rows, length), (tokens, ids) = given[0].shape, (spread.padded(x, self.spec.mesh) for x in given)
-        flat, failed = flatten(tokens, ids != 0, self.config.vocab_size)
-        parts, end = [spread.packed(self.spec.mesh, self.config, ids)], self.mtp[0] if mtp else self
-        streams, _ = self._streams(flat, parts)
-        if mtp:
-            streams, _ = self._mtp_streams(streams, following(flat, ids), parts)
-        return _logits(end.hc_head, end.norm, self.head, streams, failed)[:rows, :length]
 
-    def _start(self, tokens: Int[Array, " t"]) -> Streams:
-        return _embed(self.embed, tokens, self.config.hc_mult)
-
-    def _mtp_start(self, streams: Streams, following: Int[Array, " t"]) -> Streams:
-        return spread.projected(self.mtp[0], streams, lookup(self.embed.weight[...], following))
-
-    def _require_mtp(self) -> None:
-        if self.config.dspark:
-            raise ValueError("this checkpoint has a DSpark drafter (dspark_* keys) and no MTP layer")
-        if not self.mtp:
-            raise ValueError("this model has no MTP layer: num_nextn_predict_layers is 0")
-
-    def _whole_sequences(self, tokens: Any, segment_ids: Any) -> tuple[Any, Any]:
-        tokens = _checks.integers("tokens", tokens, ("batch", "length"))
-        if segment_ids is None:
-            segment_ids = np.ones(tokens.shape, np.int32)
-        segment_ids = _checks.integers("segment_ids", segment_ids, tokens.shape)
-        self._check_vocabulary(tokens, segment_ids != 0)
-        return tokens, segment_ids
-
-    def _check_vocabulary(self, tokens: Any, real: Any) -> None:
-        if known := _checks.on_host(tokens, real):
-            for token in known[0][_outside(known[0], known[1], self.config.vocab_size)][:1]:
-                raise ValueError(f"token {token} is outside the vocabulary of {self.config.vocab_size}")
-
-    def _streams(
-        self, tokens: Int[Array, " t"], parts: Sequence[AttentionMetadata], states: tuple[LayerState, ...] | None = None
-    ) -> tuple[Streams, tuple[Any, ...]]:
-        return spread.through(list(self.layers), self._start, [tokens], parts, states)
-
-    def _mtp_streams(
-        self,
-        streams: Streams,
-        following: Int[Array, " t"],
-        parts: Sequence[AttentionMetadata],
-        state: LayerState | None = None,
-    ) -> tuple[Streams, Any]:
-        streams, (state,) = spread.through(
-            [self.mtp[0]], self._mtp_start, [streams, following], parts, state and [state]
-        )
-        return streams, state
+def backbone_stack(model: Model) -> Stack:
+    """What `forward` runs to predict the next token."""
+    output = OutputHead(model.hc_head, model.norm, model.head)
+    return Stack.of_backbone(model.embed, list(model.layers), output, model.spec.mesh)
 
 
-def following(tokens: Int[Array, " t"], segment_ids: Any) -> Int[Array, " t"]:
-    """A sequence's last row has no next token, and must not see the next sequence's first."""
-    return jnp.roll(jnp.where(batches.begins(segment_ids).ravel(), 0, tokens), -1)
+def mtp_stack(model: Model) -> Stack:
+    """What `forward` runs, after the backbone, to predict the token after the next. Raises if there is no MTP layer."""
+    if model.config.dspark:
+        raise ValueError("this checkpoint has a DSpark drafter (dspark_* keys) and no MTP layer")
+    if not model.mtp:
+        raise ValueError("this model has no MTP layer: num_nextn_predict_layers is 0")
+    return Stack.of_mtp(model.embed, model.mtp[0], model.head, model.spec.mesh)
 
 
-def _outside(tokens: Any, real: Any, vocabulary: int) -> Any:
-    return real & ((tokens < 0) | (tokens >= vocabulary))
+def _check_lengths(query_lens: np.ndarray | Array, max_query_len: int, cache: Cache) -> None:
+    """Raises unless each row has so many tokens, and the cache has room for them. Traced lengths pass."""
+    if isinstance(query_lens, np.ndarray):
+        for query_len in query_lens.tolist():
+            _checks.integer("each of lengths", query_len, 0, max_query_len)
+    if on_host := _checks.on_host(cache.lengths, query_lens):
+        context_lens, query_lens = on_host
+        overflows = context_lens + query_lens > cache.max_len
+        if overflows.any():
+            row = overflows.argmax()
+            raise ValueError(
+                f"the cache is full: row {row} holds {context_lens[row]} tokens, and {query_lens[row]} more "
+                f"would pass max_len = {cache.max_len}"
+            )
 
 
 @jax.jit
-def flatten(tokens: Any, real: Any, vocabulary: int) -> tuple[Int[Array, " t"], Bool[Array, " b"]]:
-    """The tokens, with 0 for any that cannot be embedded, and the rows in which such a one was real."""
-    tokens = tokens.astype(jnp.int32)
-    outside = _outside(tokens, real, vocabulary)
-    return jnp.where(real & ~outside, tokens, 0).ravel(), outside.any(axis=1)
-
-
-@functools.partial(jax.jit, static_argnames="streams")
-def _embed(embed: Dense, tokens: Int[Array, " t"], streams: int) -> Streams:
-    return jnp.repeat(lookup(embed.weight[...], tokens)[:, None], streams, axis=1)
-
-
-def logits_of(collapse: HyperHead, norm: Norm, head: Dense, streams: Streams) -> Float32[Array, "t vocab"]:
-    # For a single token on a GPU, XLA would fuse what follows into the head, and then reject its own fusion.
-    return jax.lax.optimization_barrier(head(norm(collapse(streams))))
-
-
-@jax.jit
-def _logits(collapse: HyperHead, norm: Norm, head: Dense, streams: Streams, failed: Bool[Array, " b"]) -> Logits:
-    logits = logits_of(collapse, norm, head, streams)
+def _batch_logits(output: OutputHead, streams: Streams, failed: Bool[Array, " b"]) -> Logits:
+    """The logits of a flat run, by row of the batch, with NaN in the rows that failed."""
+    logits = output.logits(streams)
     return jnp.where(failed[:, None, None], jnp.nan, logits.reshape(len(failed), -1, logits.shape[1]))
 
 
@@ -256,7 +248,7 @@ def make_spec(
 
 
 def log_approximations(config: Config) -> None:
-    if layers := config._reusing_layers:
+    if layers := reusing_layers(config):
         logging.getLogger("dsv4_jax").warning(
             "use_index_cache is on, so results are approximate: layers %s reuse an earlier indexer's picks", layers
         )
@@ -271,15 +263,15 @@ def abstract(spec: Spec) -> Model:
         "frozen_experts": spec.frozen_experts,
         "index_format": {format: name for name, format in modes.INDEX_FORMATS.items()}.get(spec.numerics.index),
     }
-    c, kinds = spec.config, {}
+    traced: dict[LayerSpec, Block] = {}
 
-    def block(spec: Spec, i: int, rngs: nnx.Rngs) -> Block:
-        """Tracing each layer would take seconds."""
-        if (kind := (c.compress_ratios[i], i < c.num_hash_layers, i in c._reusing_layers)) not in kinds:
-            kinds[kind] = Block(spec, i, rngs)
-        return jax.tree.map(lambda x: x, kinds[kind])
+    def make_block(spec: Spec, layer_spec: LayerSpec, rngs: nnx.Rngs) -> Block:
+        """A copy of the first block of this kind, as tracing each would take seconds."""
+        if layer_spec not in traced:
+            traced[layer_spec] = Block(spec, layer_spec, rngs)
+        return jax.tree.map(lambda leaf: leaf, traced[layer_spec])
 
-    return jax.eval_shape(lambda: Model(c, rngs=nnx.Rngs(0), _block=block, **options))
+    return jax.eval_shape(lambda: Model(spec.config, rngs=nnx.Rngs(0), _make_block=make_block, **options))
 
 
 def plan_offload(model: Model, offload: int | None) -> int:
@@ -296,29 +288,46 @@ def plan_offload(model: Model, offload: int | None) -> int:
 
 
 def init_cache(model: Model, batch: int, max_len: int) -> Cache:
-    """An empty cache for `batch` sequences of up to `max_len` tokens, with its pages assigned."""
+    """Makes an empty KV cache for `model.extend`.
+
+    Args:
+        model: the cache fits any model of its config and numerics.
+        batch: the number of sequences.
+        max_len: the most tokens of each, up to the config's `max_position_embeddings`.
+
+    Returns:
+        The cache, with all its memory allocated.
+    """
     batch = _checks.integer("batch", batch, 1)
     max_len = _checks.integer("max_len", max_len, 1, model.config.max_position_embeddings)
-    what, sizes = (
-        f"a cache for {batch} × {max_len} tokens",
-        (model.config, model.spec.numerics, batch, max_len),
-    )
+    what = f"a cache for {batch} × {max_len} tokens"
     if batch * max(max_len, kv_cache.PAGE + model.config.sliding_window) >= 2**31:
         raise ValueError(f"{what} is too large: it must hold fewer than 2^31 tokens")
-    size = _device.bytes_of(_empty_cache.eval_shape(*sizes))
+    arguments = (model.config, model.spec.numerics, batch, max_len)
     if not _checks.tracing():
-        _device.fits_device(what, size, "lower batch or max_len")
-    return offloading.commit_to_devices(meshes.replicate(_empty_cache(*sizes), model.spec.mesh), model)
+        _device.fits_device(what, _device.bytes_of(_empty_cache.eval_shape(*arguments)), "lower batch or max_len")
+    return offloading.commit_to_devices(meshes.replicate(_empty_cache(*arguments), model.spec.mesh), model)
 
 
 _empty_cache = jax.jit(kv_cache.empty, static_argnums=(0, 1, 2, 3))
 
 
 def explain(model: Model, batch: int = 1, length: int = 1, max_len: int = 4096) -> list[dispatch.Choice]:
-    """Which backend each op that has a kernel takes in `model.extend` at these sizes, and why."""
-    shape = _checks.integer("batch", batch, 1), _checks.integer("length", length, 1)
+    """Says whether each op takes its kernel or its golden in `model.extend`, and why. Nothing is compiled.
+
+    Args:
+        model: the model, with its `backend`.
+        batch: the number of sequences.
+        length: the tokens that each adds: 1 for decode, and more for prefill.
+        max_len: that of the cache.
+
+    Returns:
+        Each distinct choice, with its `op`, its `backend` ("pallas" or "xla") and the `reason`.
+    """
+    batch = _checks.integer("batch", batch, 1)
+    length = _checks.integer("length", length, 1)
     max_len = max(_checks.integer("max_len", max_len, 1), length)
     cache = _empty_cache.eval_shape(model.config, model.spec.numerics, batch, max_len)
     with dispatch.recording() as choices:
-        jax.eval_shape(Model.extend, model, jax.ShapeDtypeStruct(shape, jnp.int32), cache)
+        jax.eval_shape(Model.extend, model, jax.ShapeDtypeStruct((batch, length), jnp.int32), cache)
     return list(dict.fromkeys(choices))

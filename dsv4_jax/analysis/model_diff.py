@@ -1,119 +1,174 @@
-"""Where two versions of a model part, op by op."""
+"""`compare_models`: where two versions of a model part, op by op.
+
+Each block of the reference runs first, with its taps read. The same block of the other model then runs with each tap
+replaced by the reference's value, so that each of its ops starts from the reference's inputs.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Int
 
 from dsv4_jax.analysis.compare import Comparison, compare
-from dsv4_jax.analysis.intermediates import one_sequence
+from dsv4_jax.analysis.intermediates import checked_sequence
+from dsv4_jax.context.metadata import AttentionMetadata
+from dsv4_jax.context.packed import sequence_metadata
+from dsv4_jax.context.taps import Taps
 from dsv4_jax.layers.attention import Attention
-from dsv4_jax.layers.block import Block
 from dsv4_jax.layers.moe import MoE
-from dsv4_jax.model import Model, logits_of
-from dsv4_jax.ops.attention import attention
-from dsv4_jax.ops.mhc import Residual, Streams
-from dsv4_jax.runtime.metadata import AttentionMetadata, single
+from dsv4_jax.model import Model, backbone_stack, mtp_stack
+from dsv4_jax.ops import indexer
+from dsv4_jax.ops.kv_view import KVView
+from dsv4_jax.ops.mhc import Streams
+from dsv4_jax.runtime.forward import Output, forward
+from dsv4_jax.runtime.hooks import ReadTaps
+from dsv4_jax.runtime.stack import Stack
+from dsv4_jax.runtime.tokens import next_tokens
+
+_BLOCK_OPS = (
+    "hyper_attn",
+    "latent",
+    "queries",
+    "window_rows",
+    "compressor",
+    "index_keys",
+    "index_queries",
+    "index_scores",
+    "indexer",
+    "attention",
+    "output_projection",
+    "hyper_ffn",
+    "routing",
+    "experts",
+    "shared_expert",
+)
+"""In the order of their rows. Each is a tap, but for the index scores, which the indexer's fused op never holds."""
+_TAPS = frozenset(_BLOCK_OPS) - {"index_scores"} | {"index_weights"}
 
 
-class Row(NamedTuple):
+class OpComparison(NamedTuple):
     layer: int | None
+    """None outside the backbone's layers. The MTP layer has the number after the last of those."""
     op: str
     comparison: Comparison
 
     def __repr__(self) -> str:
-        return f"{self.op}{f' in layer {self.layer}' * (self.layer is not None)} {self.comparison}"
+        where = "" if self.layer is None else f" in layer {self.layer}"
+        return f"{self.op}{where} {self.comparison}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Parting:
-    rows: list[Row]
-    """Each op, in the order in which they run. Both models' take the reference's inputs, so errors do not add up."""
+class ModelDiff:
+    """What `compare_models` found.
+
+    Attributes:
+        rows: each op's `layer`, `op` and `comparison`, in the order in which they run.
+        drift: after each layer of the backbone, the relative error of the streams when each model runs on its own.
+    """
+
+    rows: list[OpComparison]
     drift: list[float]
-    """After each layer, the relative error of the streams when each model runs on its own."""
 
     @property
-    def first(self) -> Row | None:
+    def first(self) -> OpComparison | None:
+        """The first row that differs, if any does."""
         return next((row for row in self.rows if not row.comparison), None)
 
     def __repr__(self) -> str:
         lines = [f"The first op that parts: {self.first}" if self.first else "No op parts."]
-        lines += [f"{'' if layer is None else layer:>3} {op:<18} {result}" for layer, op, result in self.rows]
-        return "\n".join([*lines, "Drift after each layer: " + ", ".join(f"{x:.2g}" for x in self.drift)])
+        lines += [f"{'' if layer is None else layer:>3} {op:<18} {comparison}" for layer, op, comparison in self.rows]
+        lines.append("Drift after each layer: " + ", ".join(f"{error:.2g}" for error in self.drift))
+        return "\n".join(lines)
 
 
-def compare_models(model: Model, reference: Model, tokens: Any, **tolerance: float) -> Parting:
-    """Runs one sequence through two backends or numerics modes of one model. `tolerance` is that of `compare`."""
-    tokens, _ = one_sequence(model, one_sequence(reference, tokens)[0])
+def compare_models(model: Model, reference: Model, tokens: ArrayLike, **tolerance: float) -> ModelDiff:
+    """Finds the ops in which two models differ. Each op of both gets the reference's inputs, so errors do not add up.
+
+    Args:
+        model, reference: of one config, each on one device. They may differ in backend, numerics and weights.
+        tokens: one sequence of token ids, [T].
+        tolerance: that of `compare`.
+
+    Returns:
+        The `rows` of all ops, the MTP layer's included; the `first` that differs; and the `drift` of the streams.
+
+    Example:
+        print(compare_models(load("demo", "mxfp8"), load("demo"), range(2, 34)).first)
+    """
+    checked_sequence(reference, tokens)
+    sequence = checked_sequence(model, tokens).tokens
     if model.config != reference.config or model.config.use_index_cache:
         raise ValueError("the two models must have the same config, without use_index_cache")
-    rows, drift, batch = [], [], single(model.config, len(tokens))
+    for block in (*model.layers, *model.mtp, *reference.layers, *reference.mtp):
+        if not isinstance(block.attn, Attention) or not isinstance(block.ffn, MoE):
+            raise ValueError("a model with attention or an ffn of your own cannot be compared op by op")
+    walk = _Walk(sequence_metadata(model.config, len(sequence)), model.spec.numerics.dtype, tolerance)
 
-    def both(layer: int | None, op: str, activations: Any, *others: Any) -> Any:
-        def run(m: Model) -> Any:
-            own = jax.tree.map(lambda x: x if x.dtype == jnp.int32 else x.astype(m.spec.numerics.dtype), activations)
-            return _run(op, m if layer is None else m.layers[layer], own, *others)
+    stacks = _Pair(backbone_stack(model), backbone_stack(reference))
+    streams = walk.first_streams(None, "embedding", stacks, sequence, None)
+    free_streams = stacks.model.first_streams(sequence, None)
+    drift = []
+    for layer, path in enumerate(stacks.model.blocks):
+        streams = walk.block(layer, path, stacks, sequence, streams)
+        free_streams = forward(stacks.model.only(path), sequence, [walk.metadata], streams=free_streams).streams
+        drift.append(compare(free_streams, streams).error)
+    walk.head(None, "head", stacks, streams)
 
-        want = run(reference)
-        rows.append(Row(layer, op, compare(run(model), want, **tolerance, as_sets=True)))
+    if model.mtp:
+        layer = len(model.layers)
+        stacks = _Pair(mtp_stack(model), mtp_stack(reference))
+        following = next_tokens(sequence, jnp.ones((1, len(sequence)), int))
+        streams = walk.first_streams(layer, "mtp_projection", stacks, following, streams)
+        streams = walk.block(layer, "mtp.0", stacks, following, streams)
+        walk.head(layer, "mtp_head", stacks, streams)
+    return ModelDiff(walk.rows, drift)
+
+
+class _Pair(NamedTuple):
+    model: Stack
+    reference: Stack
+
+
+@dataclasses.dataclass
+class _Walk:
+    """Collects the rows. Each method takes the reference's streams, and returns the reference's next ones."""
+
+    metadata: AttentionMetadata
+    model_dtype: Any
+    tolerance: dict[str, float]
+    rows: list[OpComparison] = dataclasses.field(default_factory=list)
+
+    def first_streams(
+        self, layer: int | None, op: str, stacks: _Pair, tokens: Int[Array, " t"], streams: Streams | None
+    ) -> Streams:
+        want = stacks.reference.first_streams(tokens, streams)
+        got = stacks.model.first_streams(tokens, None if streams is None else streams.astype(self.model_dtype))
+        self._add(layer, op, got, want)
         return want
 
-    streams, own = both(None, "embedding", tokens), model._start(tokens)
-    for i, (layer, other) in enumerate(zip(model.layers, reference.layers, strict=True)):
-        streams = _through(functools.partial(both, i), (layer, other), streams, tokens, batch)
-        own = layer(own, tokens)
-        drift.append(compare(own, streams).error)
-    both(None, "head", streams)
-    return Parting(rows, drift)
+    def block(self, layer: int, path: str, stacks: _Pair, tokens: Int[Array, " t"], streams: Streams) -> Streams:
+        def run(stack: Stack, streams: Streams, taps: Taps) -> Output:
+            return forward(stack.only(path), tokens, [self.metadata], streams=streams, per_layer=[ReadTaps(taps)])
 
+        output = run(stacks.reference, streams, Taps(_TAPS))
+        (want,) = output.summaries
+        (got,) = run(stacks.model, streams.astype(self.model_dtype), Taps(_TAPS, replacements=want)).summaries
+        if "index_weights" in want:
+            for tapped in (got, want):
+                tapped["index_scores"] = indexer.scores(
+                    want["index_queries"], tapped["index_weights"], want["index_keys"]
+                )
+        for op in _BLOCK_OPS:
+            if op in want:
+                self._add(layer, op, got[op], want[op])
+        return output.streams
 
-def _through(
-    both: Callable[..., Any], pair: tuple[Block, Block], streams: Streams, tokens: Array, batch: AttentionMetadata
-) -> Any:
-    attn = pair[1].attn
-    if not all(isinstance(layer.attn, Attention) and isinstance(layer.ffn, MoE) for layer in pair):
-        raise ValueError("a model with attention or an ffn of your own cannot be compared op by op")
-    (_, x, mix), rotation = both("hyper_attn", streams), batch.rotations[attn.ratio > 0]
-    qr = both("latent", x)
-    q, sources = both("queries", qr, rotation), [batch.window.reach.into(both("window_rows", x, rotation))]
-    if attn.compressor:
-        sources.append(batch.groups[attn.ratio].reach.into(both("compressor", x, batch)))
-    if attn.indexer:
-        both("index_keys", x, batch)
-        sources[1] = sources[1].pick(both("indexer", (x, qr), batch))
-    y = both("output_projection", both("attention", (q, tuple(sources))), rotation)
-    streams, x, mix = both("hyper_ffn", (streams, y), mix)
-    y = both("experts", x, both("routing", x, tokens)) + both("shared_expert", x)
-    return Residual(streams, (y.astype(x.dtype), mix)).settled()
+    def head(self, layer: int | None, op: str, stacks: _Pair, streams: Streams) -> None:
+        got = stacks.model.output.logits(streams.astype(self.model_dtype))
+        self._add(layer, op, got, stacks.reference.output.logits(streams))
 
-
-_OPS: dict[str, Callable[..., Any]] = {
-    "embedding": lambda m, tokens: m._start(tokens),
-    "hyper_attn": lambda m, streams: m.hc_attn.step(Residual(streams), m.attn_norm),
-    "latent": lambda m, x: m.attn.latent(x),
-    "queries": lambda m, qr, rotation: m.attn.queries(qr, rotation),
-    "window_rows": lambda m, x, rotation: m.attn.rows(x, rotation, m.spec.numerics.rows),
-    "compressor": lambda m, x, batch: m.attn.compressor.extend(x, batch, None)[0].rows,
-    "index_keys": lambda m, x, batch: m.attn.indexer.compressor.extend(x, batch, None)[0].rows,
-    "indexer": lambda m, x, batch: m.attn._selected(m.attn.indexer(*x), batch.groups[4].reach.count),
-    "attention": lambda m, x: attention(x[0], x[1], m.attn.attn_sink[...], m.spec.backend)[0],
-    "output_projection": lambda m, o, rotation: m.attn.output(o, rotation),
-    "hyper_ffn": lambda m, x, mix: m.hc_ffn.step(Residual(x[0], (x[1], mix)), m.ffn_norm),
-    "routing": lambda m, x, tokens: _by_expert(m.ffn.gate(x, tokens)),
-    "experts": lambda m, x, routing: m.ffn.experts(x, routing),
-    "shared_expert": lambda m, x: m.ffn.shared_experts(x),
-    "head": lambda m, streams: logits_of(m.hc_head, m.norm, m.head, streams),
-}
-
-
-def _by_expert(routing: Any) -> Any:
-    return type(routing)(*jax.lax.sort((routing.experts, routing.weights)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _run(op: str, *args: Any) -> Any:
-    return _OPS[op](*args)
+    def _add(self, layer: int | None, op: str, got: Any, want: Any) -> None:
+        if isinstance(want, KVView):
+            got, want = got.rows, want.rows
+        self.rows.append(OpComparison(layer, op, compare(got, want, **self.tolerance, as_sets=True)))

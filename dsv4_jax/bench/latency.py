@@ -15,14 +15,15 @@ from dsv4_jax.bench import roofline
 from dsv4_jax.bench.measure import wall_time
 from dsv4_jax.bench.serving import decode_step_us
 from dsv4_jax.cache.kv_cache import Cache, LayerState
+from dsv4_jax.context.metadata import AttentionMetadata
+from dsv4_jax.context.packed import sequence_metadata
+from dsv4_jax.context.taps import Taps
 from dsv4_jax.inference import step
 from dsv4_jax.inference.engine import BURST, Engine
 from dsv4_jax.inference.pages import pages_for
-from dsv4_jax.layers.block import Block
-from dsv4_jax.model import Model, init_cache
-from dsv4_jax.ops.mhc import Residual
-from dsv4_jax.runtime import spread
-from dsv4_jax.runtime.metadata import AttentionMetadata, single
+from dsv4_jax.model import Model, backbone_stack, init_cache
+from dsv4_jax.runtime.forward import forward
+from dsv4_jax.runtime.hooks import ReadTaps
 
 Profile = Callable[..., dict[str, float]]
 _NEW_TOKENS, _CHUNK = 576, 8192
@@ -33,13 +34,11 @@ def prompts(model: Model, *shape: int) -> Int[np.ndarray, "..."]:
 
 
 def _experts_hit(
-    model: Model, tokens: Any, parts: Sequence[AttentionMetadata], states: Sequence[LayerState | None]
+    model: Model, tokens: Any, parts: Sequence[AttentionMetadata], states: Sequence[LayerState] | None
 ) -> list[int]:
-    def run(i: int, layer: Block, residual: Residual, picks: Any) -> Any:
-        residual, _, notes = layer.extend(residual, tokens, parts, states[i], picks)
-        return (residual, notes.picks), len(np.unique(layer.ffn.gate(notes.routed, tokens).experts))
-
-    return spread.layer_by_layer(model.layers, model._start(tokens), run)[1]
+    hooks = [ReadTaps(Taps(frozenset({"routing"})))] * len(model.layers)
+    output = forward(backbone_stack(model), tokens, parts, kv_states=states, per_layer=hooks)
+    return [len(np.unique(tapped["routing"].experts)) for tapped in output.summaries]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -61,7 +60,7 @@ def prefill(model: Model, tokens: int, profile: Profile | None = None) -> dict[s
         raise ValueError("the logits are not finite")
     result = {"us": round(wall_time(call)), "floor_us": round(1e6 * roofline.prefill_seconds(model, tokens))}
     result |= {"profile": profile(call)} if profile else {}
-    hit = _experts_hit(model, prompt[0], [single(model.config, tokens)], [None] * len(model.layers))
+    hit = _experts_hit(model, prompt[0], [sequence_metadata(model.config, tokens)], None)
     return result | {"experts_hit": hit}
 
 

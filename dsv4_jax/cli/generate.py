@@ -15,7 +15,8 @@ from dsv4_jax.cli import options
 from dsv4_jax.inference.engine import Stats
 from dsv4_jax.inference.generate import engine_for
 from dsv4_jax.inference.params import RequestParams, parse_stop
-from dsv4_jax.inference.prompts import MAX_TEXT_BYTES, Limit, check_length, check_text_length, check_vocabulary
+from dsv4_jax.inference.prompts import MAX_TEXT_BYTES, Limit, check_length, check_text_length
+from dsv4_jax.runtime.tokens import check_vocabulary
 from dsv4_jax.text.chat import ANSWER, Reply
 from dsv4_jax.text.files import read_text
 

@@ -30,7 +30,7 @@ from dsv4_jax.inference.request import RandomStream, Request
 from dsv4_jax.inference.runner import ModelRunner, choose_num_pages
 from dsv4_jax.inference.scheduler import Counters, RunningRequest, Scheduler, SchedulerOutput
 from dsv4_jax.inference.step import Results
-from dsv4_jax.model import Model
+from dsv4_jax.model import Model, mtp_stack
 from dsv4_jax.parallel.processes import least
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.vocabulary import TokenizerFiles
@@ -484,7 +484,7 @@ def checked_draft_tokens(model: Model, draft_tokens: int) -> int:
     """Returns `draft_tokens` as an int, or raises if the model cannot draft so many."""
     draft_tokens = _checks.integer("draft_tokens", draft_tokens, 0, _MAX_DRAFT_TOKENS)
     if draft_tokens:
-        model._require_mtp()
+        mtp_stack(model)  # Raises if there is no MTP layer.
         if model.config.compress_ratios[model.config.num_hidden_layers]:
             raise ValueError("drafting needs an MTP layer without a compressor, as in the released models")
     return draft_tokens

@@ -8,6 +8,7 @@ from jaxtyping import Int32
 
 from dsv4_jax import _checks
 from dsv4_jax.config.config import Config
+from dsv4_jax.runtime.tokens import check_vocabulary
 from dsv4_jax.text.tokenizer import Tokenizer
 
 MAX_TEXT_BYTES = 16 * 2**20
@@ -50,13 +51,6 @@ def prompt_tokens(
     tokens = np.asarray(_checks.integers(name, prompt, ("length",)))
     check_vocabulary(tokens, vocab_size)
     return tokens.astype(np.int32)
-
-
-def check_vocabulary(tokens: np.ndarray, vocab_size: int) -> None:
-    """Refuses token ids that the model cannot embed."""
-    outside = tokens[(tokens < 0) | (tokens >= vocab_size)]
-    if outside.size:
-        raise ValueError(f"token {outside[0]} is outside the vocabulary of {vocab_size}")
 
 
 def check_text_length(name: str, text: str, tokenizer: Tokenizer, limit: Limit) -> None:

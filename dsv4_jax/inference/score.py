@@ -13,8 +13,8 @@ from dsv4_jax import _checks
 from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.config.config import Config
 from dsv4_jax.inference import shapes
-from dsv4_jax.inference.prompts import check_vocabulary
 from dsv4_jax.model import Model, init_cache
+from dsv4_jax.runtime.tokens import check_vocabulary
 from dsv4_jax.text.tokenizer import Tokenizer
 
 _CHUNK_SIZES = (32, 256, 1024)

@@ -13,19 +13,20 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float32, Int, PRNGKeyArray
 
-from dsv4_jax.cache.kv_cache import LayerState, empty_layer
+from dsv4_jax.cache.kv_cache import LayerState, empty_backbone, empty_layer
 from dsv4_jax.config.config import Config
+from dsv4_jax.config.layer_spec import attention_spec
+from dsv4_jax.context.metadata import AttentionMetadata
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.plan import MOST_STEPS, Plan, Row, Sizes
 from dsv4_jax.inference.sampling import keys_of, sample, sample_as_needed
 from dsv4_jax.layers.spec import Spec
-from dsv4_jax.model import Model, logits_of
+from dsv4_jax.model import Model, backbone_stack, mtp_stack
 from dsv4_jax.ops.mhc import Streams
 from dsv4_jax.parallel.mesh import replicate
 from dsv4_jax.quant.rows import gather, scatter
-from dsv4_jax.runtime import metadata as batches
-from dsv4_jax.runtime import spread
-from dsv4_jax.runtime.metadata import AttentionMetadata, Spans
+from dsv4_jax.runtime.cached_metadata import Requests, RopeShift, padded_metadata, ragged_metadata
+from dsv4_jax.runtime.forward import forward
 
 Layers = tuple[LayerState, ...]
 
@@ -48,10 +49,10 @@ class Draws(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty(spec: Spec, sizes: Sizes, pages: int) -> tuple[Layers, Slots]:
     config, slots = spec.config, sizes.requests + sizes.prefixes
-    layer = functools.partial(empty_layer, config, spec.numerics, slots=slots, pages=pages)
     lengths, pending = jnp.zeros(sizes.requests, jnp.int32), jnp.zeros((sizes.requests, sizes.width), jnp.int32)
-    layers = tuple(map(layer, config.compress_ratios[: config.num_hidden_layers]))
-    return replicate((layers, Slots(lengths, pending, layer(0) if sizes.drafts else None)), spec.mesh)
+    layers = empty_backbone(config, spec.numerics, slots, pages)
+    drafter = empty_layer(config, spec.numerics, attention_spec(0), slots, pages) if sizes.drafts else None
+    return replicate((layers, Slots(lengths, pending, drafter)), spec.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -65,8 +66,8 @@ def copy_rings(sizes: Sizes, state: tuple[Layers, Slots], pairs: Int[Array, "2 n
         return scatter(ring, targets, rows)
 
     layers, slots = state
-    drafter = slots.drafter and slots.drafter.with_rings(copy)
-    return tuple(layer.with_rings(copy) for layer in layers), slots._replace(drafter=drafter)
+    drafter = slots.drafter and slots.drafter.map_rings(copy)
+    return tuple(layer.map_rings(copy) for layer in layers), slots._replace(drafter=drafter)
 
 
 class _Run(NamedTuple):
@@ -80,8 +81,8 @@ class _Run(NamedTuple):
     """Where in the run each chunk's last token is."""
 
 
-def _spans(rows: Row, past: Array, new: Array) -> Spans:
-    return Spans(past, new, rows.slot, rows.shared, (rows.rope_offset, rows.rope_offset_start))
+def _spans(rows: Row, past: Array, new: Array) -> Requests:
+    return Requests(past, new, rows.slot, rows.shared, RopeShift(rows.rope_offset, rows.rope_offset_start))
 
 
 def run_of(config: Config, sizes: Sizes, slots: Slots, plan: Plan) -> _Run:
@@ -92,12 +93,12 @@ def run_of(config: Config, sizes: Sizes, slots: Slots, plan: Plan) -> _Run:
     new = jnp.where(decoding, jnp.minimum(rows.end - past, sizes.width), rows.end - past)
     spans = _spans(rows, past, new)
     first, second = jax.tree.map(lambda x: x[:count], spans), jax.tree.map(lambda x: x[count:], spans)
-    parts = [batches.in_rows(config, first, sizes.width, plan.decode.table)]
+    parts = [padded_metadata(config, first, sizes.width, plan.decode.table)]
     tokens = slots.pending[rows.slot[:count]].ravel()
     if plan.prefill is not None and plan.tokens is not None:
         tokens, table = jnp.concatenate([tokens, plan.tokens[0]]), plan.prefill.table
-        parts.append(batches.ragged(config, second, plan.tokens.shape[1], table, pages_for(sizes.max_len)))
-    return _Run(rows, past, new, tokens, parts, count * sizes.width + jnp.cumsum(second.new) - 1)
+        parts.append(ragged_metadata(config, second, plan.tokens.shape[1], table, pages_for(sizes.max_len)))
+    return _Run(rows, past, new, tokens, parts, count * sizes.width + jnp.cumsum(second.query_lens) - 1)
 
 
 def _draws(rows: Row, position: Int[Array, " n"]) -> Draws:
@@ -122,7 +123,7 @@ def advance(
 
     def step(layers: Layers, slots: Slots) -> tuple[Layers, Slots, Results]:
         run = run_of(model.config, sizes, slots, plan)
-        streams, layers = model._streams(run.tokens, run.parts, layers)
+        streams, layers, *_ = forward(backbone_stack(model), run.tokens, run.parts, kv_states=layers)
         return replicate((layers, *_finish(model, sizes, run, slots, plan, streams)), model.spec.mesh)
 
     def further(i: Array, carry: tuple[Layers, Slots, Results]) -> tuple[Layers, Slots, Results]:
@@ -160,7 +161,7 @@ def layer_by_layer(
     """`advance` with prompts, outside `jit`: on a GPU that is nearly full, XLA lets no copy run beside a kernel."""
     model = jax.tree.unflatten(structure, weights)
     run = run_alone(model.config, sizes, slots, plan)
-    streams, layers = spread.through(list(model.layers), model._start, [run.tokens], run.parts, layers, donate=True)
+    streams, layers, *_ = forward(backbone_stack(model), run.tokens, run.parts, kv_states=layers, donate=True)
     model.layers = nnx.List()
     return layers, *_finish_alone(model, sizes, run, slots, plan, streams)
 
@@ -173,7 +174,7 @@ def _finish(model: Model, sizes: Sizes, run: _Run, slots: Slots, plan: Plan, str
     owner, offset = jnp.append(owner, jnp.arange(count, len(run.new))), jnp.append(offset, run.new[count:] - 1)
 
     draws = _draws(Row(*(x[owner] for x in run.rows)), run.past[owner] + offset + 1)
-    logits = logits_of(model.hc_head, model.norm, model.head, streams if plan.tokens is None else streams[places])
+    logits = backbone_stack(model).output.logits(streams if plan.tokens is None else streams[places])
     logits, draws, drafting = replicate((logits, draws, streams if sizes.drafts else None), model.spec.mesh)
     tokens, logprobs = sample_as_needed(logits, *draws)
     slots, kept = _settle(model, sizes, run, slots, plan, tokens, drafting)
@@ -201,7 +202,8 @@ def _settle(
         if plan.tokens is not None:
             ends = jnp.where(kept[count:] > 0, run.ends, -1)
             following = scatter(jnp.concatenate([following, plan.tokens[1]]), ends, sampled[split:])
-        ahead, drafter = model._mtp_streams(streams, following, run.parts, drafter)
+        assert drafter is not None
+        ahead, (drafter,), *_ = forward(mtp_stack(model), following, run.parts, streams=streams, kv_states=[drafter])
         latest = ahead[jnp.concatenate([last, run.ends])]
         drafts, drafter = _draft(model, sizes, run.rows, lengths, kept > 0, latest, drafter)
         pending = jnp.concatenate([pending, drafts], axis=1)
@@ -217,16 +219,16 @@ def _draft(
 
     The rows that those leave in its window lie past the length, and the next step overwrites them.
     """
-    mtp, no_pages = model.mtp[0], jnp.zeros((len(lengths), 1), jnp.int32)
+    mtp, no_pages = mtp_stack(model), jnp.zeros((len(lengths), 1), jnp.int32)
 
     def guess(streams: Streams, position: Array) -> Array:
         keys, temperature, _ = _draws(rows, position)
-        return sample(logits_of(mtp.hc_head, mtp.norm, model.head, streams), keys, temperature, None)[0]
+        return sample(mtp.output.logits(streams), keys, temperature, None)[0]
 
     def further(carry: Any, ahead: Array) -> tuple[Any, Array]:
         streams, token, state = carry
-        batch = batches.in_rows(model.config, _spans(rows, lengths + ahead, active.astype(jnp.int32)), 1, no_pages)
-        streams, state = model._mtp_streams(streams, token, [batch], state)
+        batch = padded_metadata(model.config, _spans(rows, lengths + ahead, active.astype(jnp.int32)), 1, no_pages)
+        streams, (state,), *_ = forward(mtp, token, [batch], streams=streams, kv_states=[state])
         token = guess(streams, lengths + ahead + 2)
         return (streams, token, state), token
 

@@ -1,140 +1,136 @@
-"""Attention over a sliding window and, by the layer's ratio, over none, some or all compressed rows."""
+"""Hybrid attention with CSA and HCA (V4 report, section 2.3).
 
-import functools
+All heads share one KV row for each token or group, which is both key and value (MQA). A token attends, in one softmax,
+to the rows of its sliding window and to compressed rows:
+
+    sliding window alone                                none
+    Compressed Sparse Attention, CSA (section 2.3.1)    the k that the lightning indexer picks
+    Heavily Compressed Attention, HCA (section 2.3.2)   all
+"""
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from dsv4_jax import _checks
-from dsv4_jax.cache.kv_cache import LayerState
+from dsv4_jax.config.layer_spec import AttentionSpec
+from dsv4_jax.context.attention import AttentionContext
+from dsv4_jax.context.block import Hidden, TakesContext, TopKIndices
 from dsv4_jax.layers.compressor import Compressor
-from dsv4_jax.layers.indexer import Hidden, Indexer, Latent, Picks
+from dsv4_jax.layers.indexer import Indexer, QueryLatent
 from dsv4_jax.layers.linear import Linear
 from dsv4_jax.layers.module import Module
 from dsv4_jax.layers.norm import Norm
 from dsv4_jax.layers.spec import Spec
-from dsv4_jax.ops.attention import Heads, norm_and_rope, rope_attention
-from dsv4_jax.ops.compressor import CacheWrite, RawKV, RowOptions, norm_rope_quantize
+from dsv4_jax.ops.attention import Heads, rope_attention
+from dsv4_jax.ops.compressor import RawKV, RowOptions
 from dsv4_jax.ops.kv_view import KVView
-from dsv4_jax.ops.rope import Rotation, rotate
-from dsv4_jax.parallel import collectives
-from dsv4_jax.parallel.mesh import TENSOR
-from dsv4_jax.quant.formats import Format
-from dsv4_jax.quant.rows import Paged, Store, take_either
-from dsv4_jax.runtime.metadata import AttentionMetadata, single
 
 
-class Attended(NamedTuple):
-    """What the indexer's loss needs to know of attention."""
+class Attention(Module, TakesContext):
+    """One layer's attention.
 
-    x: Hidden
-    qr: Latent
-    q: Heads
-    total: Float32[Array, "t heads"]
-    """The log of the softmax's denominator."""
-    compressed: KVView
+    Attributes:
+        wq_a, q_norm: the queries' down-projection W_DQ, and its norm.
+        wq_b: their up-projection W_UQ.
+        wkv, kv_norm: the projection of the sliding window's KV rows, and its norm.
+        attn_sink: each head's sink logit z'.
+        wo_a, wo_b: the two stages of the grouped output projection.
+        compressor: makes the compressed KV rows, in CSA and HCA.
+        indexer: picks among them, in CSA.
+        select: None, or a user's rule. It takes the indexer's picks [T, k] and how many compressed rows each token
+            sees [T], and returns the picks to attend to.
+    """
 
+    def __init__(self, spec: Spec, attention_spec: AttentionSpec, rngs: nnx.Rngs) -> None:
+        config = spec.config
+        all_heads = config.num_attention_heads * config.head_dim
+        all_groups = config.o_groups * config.o_lora_rank
+        compression = attention_spec.compression
+        self.spec = spec
+        self.attention_spec = attention_spec
+        self.wq_a = Linear(spec, (config.q_lora_rank, config.hidden_size), rngs)
+        self.q_norm = Norm(spec, config.q_lora_rank)
+        self.wq_b = Linear(spec, (all_heads, config.q_lora_rank), rngs)
+        self.wkv = Linear(spec, (config.head_dim, config.hidden_size), rngs)
+        self.kv_norm = Norm(spec, config.head_dim)
+        self.attn_sink = nnx.Param(jnp.zeros(config.num_attention_heads, jnp.float32))
+        self.wo_a = Linear(spec, (all_groups, all_heads // config.o_groups), rngs)
+        self.wo_b = Linear(spec, (config.hidden_size, all_groups), rngs)
+        self.compressor = Compressor(spec, compression, rngs) if compression else None
+        self.indexer = Indexer(spec, compression, rngs) if compression and attention_spec.has_indexer else None
+        self.select: Callable[[TopKIndices, Int[Array, " t"]], ArrayLike] | None = None
 
-class Attention(Module):
-    def __init__(self, spec: Spec, ratio: int, rngs: nnx.Rngs) -> None:
-        self.spec, self.ratio, c = spec, ratio, spec.config
-        heads, ranks = c.num_attention_heads * c.head_dim, c.o_groups * c.o_lora_rank
-        self.wq_a = Linear(spec, (c.q_lora_rank, c.hidden_size), rngs)
-        self.q_norm = Norm(spec, c.q_lora_rank)
-        self.wq_b = Linear(spec, (heads, c.q_lora_rank), rngs)
-        self.wkv = Linear(spec, (c.head_dim, c.hidden_size), rngs)
-        self.kv_norm = Norm(spec, c.head_dim)
-        self.attn_sink = nnx.Param(jnp.zeros(c.num_attention_heads, jnp.float32))
-        self.wo_a = Linear(spec, (ranks, heads // c.o_groups), rngs)
-        self.wo_b = Linear(spec, (c.hidden_size, ranks), rngs)
-        self.compressor = Compressor(spec, ratio, rngs) if ratio else None
-        self.indexer = Indexer(spec, rngs) if ratio == 4 else None
-        self.select: Callable[[Picks, Int[Array, " t"]], Picks] | None = None
-        """Takes the indexer's picks, and how many groups each token sees, and gives the picks to use."""
+    def forward(self, x: Hidden, ctx: AttentionContext) -> Hidden:
+        config = self.spec.config
+        latent = ctx.tap("latent", self.latent(x))
+
+        # What each token attends to.
+        kv = [ctx.tap("window_rows", self._window_kv(x, ctx))]
+        if self.compressor is not None:
+            compressed = ctx.tap("compressor", self.compressor.forward(x, ctx))
+            if self.indexer is not None and not ctx.dense:
+                topk_indices = ctx.tap("indexer", self._topk_indices(self.indexer, x, latent, compressed, ctx))
+                compressed = compressed.pick(topk_indices)  # Equation 17.
+                ctx.topk_indices = compressed.picks
+            kv.append(compressed)
+        kv = ctx.tap("attended_kv", tuple(kv))
+
+        # Core attention, equations 18, 19 and 27. The op also does what section 2.3.3 adds: it normalizes each head of
+        # the queries, applies RoPE to them, and applies RoPE with the negative position to the output.
+        queries = ctx.tap("queries", self.wq_b(latent).reshape(len(x), -1, config.head_dim))
+        rotation = ctx.rotation(self.attention_spec.rope)
+        output, lse = rope_attention(queries, kv, self.attn_sink[...], rotation, config.rms_norm_eps, self.spec.backend)
+        ctx.tap("lse", lse)
+        output = ctx.tap("attention", output)
+
+        return ctx.tap("output_projection", self._project_output(output, ctx))
 
     def __call__(self, x: Hidden) -> Hidden:
-        """One sequence."""
-        return self.extend(x, single(self.spec.config, len(x)), None)[0]
+        """Returns attention's output, [T, hidden], for one sequence `x` of that shape."""
+        return self.forward(x, AttentionContext.for_sequence(self.spec.config, len(x)))
 
-    def extend(
-        self, x: Hidden, batch: AttentionMetadata, state: LayerState | None, picks: Picks | None = None
-    ) -> tuple[Hidden, LayerState | None, Attended | None, Picks | None]:
-        """Given `picks`, the indexer does not run. The last result is the picks that were used."""
-        rotation = batch.rotations[self.ratio > 0]
-        qr = self.latent(x)
-        sources, state = self.sources(x, qr, batch, state, picks)
-        q, eps = self._heads(qr), self.spec.config.rms_norm_eps
-        o, total = rope_attention(q, sources, self.attn_sink[...], rotation, eps, self.spec.backend)
-        teaches = self.indexer is not None and state is None and picks is None
-        attended = Attended(x, qr, norm_and_rope(q, rotation, eps), total, sources[1]) if teaches else None
-        return self._projected(o), state, attended, sources[-1].picks
+    @property
+    def ratio(self) -> int:
+        """The layer's entry of `compress_ratios`."""
+        return self.attention_spec.ratio
 
-    def _summary(self) -> str:
-        return f"ratio {self.ratio}"
-
-    def latent(self, x: Hidden) -> Latent:
+    def latent(self, x: Hidden) -> QueryLatent:
+        """Returns the queries' latent c_Q of equation 13, [T, q_lora_rank], which the indexer shares."""
         return self.q_norm(self.wq_a(x))
 
-    def _heads(self, qr: Latent) -> Heads:
-        return self.wq_b(qr).reshape(len(qr), -1, self.spec.config.head_dim)
+    def raw_window_kv(self, x: Hidden, ctx: AttentionContext) -> RawKV:
+        """Each token's own KV row before its norm and RoPE, with the arguments of those."""
+        return RawKV(self.wkv(x), self.kv_norm.weight[...], ctx.rotation(self.attention_spec.rope))
 
-    def queries(self, qr: Latent, rotation: Rotation) -> Heads:
-        return norm_and_rope(self._heads(qr), rotation, self.spec.config.rms_norm_eps)
+    def _window_kv(self, x: Hidden, ctx: AttentionContext) -> KVView:
+        """The uncompressed rows of the latest `sliding_window` tokens (section 2.3.3)."""
+        options = RowOptions(for_indexer=False, format=self.spec.numerics.rows, eps=self.kv_norm.eps)
+        return ctx.window_kv(self.raw_window_kv(x, ctx), options, self.spec.backend)
 
-    def rows(self, x: Hidden, rotation: Rotation, format: Format | None, into: CacheWrite | None = None) -> Any:
-        """The window's rows, or the store that they were written `into`."""
-        rows = RawKV(self.wkv(x), self.kv_norm.weight[...], rotation)
-        return norm_rope_quantize(rows, into, RowOptions(False, format, self.kv_norm.eps), self.spec.backend)
-
-    def output(self, o: Heads, rotation: Rotation) -> Hidden:
-        return self._projected(rotate(o, rotation.inverse()))
-
-    def _projected(self, o: Heads) -> Hidden:
-        o = o.reshape(len(o), -1, self.wo_a.weight.shape[1])
-        y = self.wo_b(collectives.all_gather(self.wo_a.grouped(o), TENSOR, axis=1))
-        return collectives.all_gather(y, TENSOR, axis=1)
-
-    def _window(self, x: Hidden, batch: AttentionMetadata, ring: Store | None) -> tuple[KVView, Store | None]:
-        reach, source, ring_slot = batch.window.reach, batch.window.source, batch.window.ring_slot
-        rows = functools.partial(self.rows, x, batch.rotations[self.ratio > 0], self.spec.numerics.rows)
-        if ring is None:
-            return reach.into(batch.reached(rows(), reach.width)), None
-        assert source is not None and ring_slot is not None
-        if batch.window.in_ring:
-            written = (
-                ring.put(ring_slot, batch.reached(rows(), 1)) if batch.split else rows(CacheWrite(ring, ring_slot))
-            )
-            return reach.into(Paged(written, source, 1)), written
-        kv = batch.reached(rows(), reach.width)
-        both, read = jax.lax.optimization_barrier((take_either(kv, ring, source), ring))  # Else XLA copies the ring.
-        return reach.into(both), read.put(ring_slot, kv)
-
-    def sources(
-        self, x: Hidden, qr: Latent, batch: AttentionMetadata, state: LayerState | None, picks: Picks | None = None
-    ) -> tuple[tuple[KVView, ...], LayerState | None]:
-        """The window rows and the compressed rows that each token attends to."""
-        ring, compressor_state, indexer_state = state or (None, None, None)
-        window, ring = self._window(x, batch, ring)
-        sources = (window,)
-        if self.compressor is not None:
-            compressed, compressor_state = self.compressor.extend(x, batch, compressor_state)
-            if self.indexer is not None and not batch.dense:
-                if picks is None:
-                    picks, indexer_state = self.indexer.extend(x, qr, batch, indexer_state)
-                    picks = self._selected(picks, compressed.count)
-                compressed = compressed.pick(picks)
-            sources = (window, compressed)
-        return sources, None if ring is None else LayerState(ring, compressor_state, indexer_state)
-
-    def _selected(self, picks: Picks, visible: Int[Array, " t"]) -> Picks:
+    def _topk_indices(
+        self, indexer: Indexer, x: Hidden, latent: QueryLatent, compressed: KVView, ctx: AttentionContext
+    ) -> TopKIndices:
+        """Which compressed rows to attend to: an earlier layer's picks, or the indexer's, as `select` changes them."""
+        if ctx.topk_indices is not None:
+            return ctx.topk_indices
+        topk_indices = indexer.forward(x, latent, ctx)
         if self.select is None:
-            return picks
-        return checked_picks("what select returns", self.select(picks, visible), len(picks))
+            return topk_indices
+        return checked_topk_indices("what select returns", self.select(topk_indices, compressed.count), len(x))
+
+    def _project_output(self, output: Heads, ctx: AttentionContext) -> Hidden:
+        """The grouped output projection: each group of heads goes through its own block of `wo_a`."""
+        groups = output.reshape(len(output), -1, self.wo_a.weight.shape[1])
+        intermediate = ctx.gather_features(self.wo_a.grouped(groups))
+        return ctx.gather_features(self.wo_b(intermediate))
+
+    def _summary(self) -> str:
+        return f"ratio {self.ratio} ({self.attention_spec.name})"
 
 
-def checked_picks(name: str, picks: Any, tokens: int) -> Picks:
-    return jnp.maximum(_checks.integers(name, picks, (tokens, "k")), -1).astype(jnp.int32)
+def checked_topk_indices(name: str, picks: ArrayLike, num_tokens: int) -> TopKIndices:
+    """A user's picks as int32, with -1 for any that is negative. Raises, under `name`, if their shape is wrong."""
+    return jnp.maximum(_checks.integers(name, picks, (num_tokens, "k")), -1).astype(jnp.int32)

@@ -1,120 +1,63 @@
-"""One layer, and the MTP layer that is built on it."""
+"""One Transformer block (V4 report, section 2 and figure 2)."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from dsv4_jax.cache.kv_cache import LayerState
-from dsv4_jax.layers.attention import Attended, Attention
-from dsv4_jax.layers.indexer import Indexer, Picks
-from dsv4_jax.layers.linear import Linear
-from dsv4_jax.layers.mhc import HyperConnection, HyperHead
+from dsv4_jax.config.layer_spec import LayerSpec
+from dsv4_jax.context.block import BlockContext
+from dsv4_jax.context.module_state import apply_updates
+from dsv4_jax.context.packed import sequence_metadata
+from dsv4_jax.layers.attention import Attention
+from dsv4_jax.layers.indexer import Indexer
+from dsv4_jax.layers.mhc import HyperConnection
 from dsv4_jax.layers.module import Module
-from dsv4_jax.layers.moe import Gate, MoE
+from dsv4_jax.layers.moe import MoE
 from dsv4_jax.layers.norm import Norm
 from dsv4_jax.layers.spec import Spec
-from dsv4_jax.ops.mhc import Mix, Residual, Streams
-from dsv4_jax.runtime.metadata import AttentionMetadata, single
-
-
-class Notes(NamedTuple):
-    """What a layer's auxiliary losses are made from, and what it leaves to later layers."""
-
-    attended: Attended | None
-    routed: Float[Array, "t hidden"]
-    """The router's input."""
-    picks: list[Picks | None] | None
-    """For each part of the run, in a layer of ratio 4."""
-    attending: Float[Array, "t hidden"]
-    """Attention's input."""
-    mixes: tuple[Mix, Mix]
+from dsv4_jax.ops.mhc import Residual, Streams
 
 
 class Block(Module):
-    def __init__(self, spec: Spec, index: int, rngs: nnx.Rngs) -> None:
-        self.spec, c = spec, spec.config
-        self.reuses_picks = index in c._reusing_layers
+    """mHC around attention, and then mHC around the MoE. Users may replace `attn` and `ffn` with their own modules."""
+
+    def __init__(self, spec: Spec, layer_spec: LayerSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.layer_spec = layer_spec
         self.hc_attn = HyperConnection(spec, rngs)
-        self.attn_norm = Norm(spec, c.hidden_size)
-        self.attn = Attention(spec, c.compress_ratios[index], rngs)
+        self.attn_norm = Norm(spec, spec.config.hidden_size)
+        self.attn = Attention(spec, layer_spec.attention, rngs)
         self.hc_ffn = HyperConnection(spec, rngs)
-        self.ffn_norm = Norm(spec, c.hidden_size)
-        self.ffn = MoE(spec, index < c.num_hash_layers, rngs)
+        self.ffn_norm = Norm(spec, spec.config.hidden_size)
+        self.ffn = MoE(spec, layer_spec.router, rngs)
+
+    def forward(self, residual: Residual, tokens: Int[Array, " t"], ctx: BlockContext) -> Residual:
+        """Applies equation 1 twice. `ctx.run_attention` and `ctx.run_ffn` call the sublayer's `forward`."""
+        attn_input = ctx.tap("hyper_attn", self.hc_attn.read(residual, self.attn_norm))
+        residual = attn_input.write(ctx.run_attention(self.attn, attn_input.x))
+
+        ffn_input = ctx.tap("hyper_ffn", self.hc_ffn.read(residual, self.ffn_norm))
+        residual = ffn_input.write(ctx.run_ffn(self.ffn, ffn_input.x, tokens))
+        return ctx.tap("residual", residual)
 
     def __call__(self, streams: Streams, tokens: Int[Array, " t"]) -> Streams:
-        """One sequence."""
-        return self.extend(Residual(streams), tokens, [single(self.spec.config, len(tokens))], None)[0].settled()
+        """Runs the block on one sequence.
 
-    def extend(
-        self,
-        residual: Residual,
-        tokens: Int[Array, " t"],
-        parts: Sequence[AttentionMetadata],
-        state: LayerState | None,
-        picks: Sequence[Picks | None] | None = None,
-    ) -> tuple[Residual, LayerState | None, Notes]:
-        """The run is one part after another. Each attends with the kernels for its shape, and all share the rest.
+        Args:
+            streams: the residual streams before the block, [T, hc_mult, hidden].
+            tokens: the token ids, [T], which a hash-routed MoE needs.
 
-        `picks` are an earlier layer's, for one that `reuses_picks`.
+        Returns:
+            The residual streams after the block.
         """
-        streams, x, first = _step(self.hc_attn, residual, self.attn_norm)
-        ys, used, attended = [], [], None
-        for i, part in enumerate(parts):
-            if i:  # The earlier part has read the cache before this one writes it, which saves a copy.
-                ys, state = jax.lax.optimization_barrier((ys, state))
-            given = picks[i] if picks else None
-            y, state, attended, own = _attend(self.attn, x[sum(map(len, ys)) :][: len(part.real)], part, state, given)
-            ys, used = [*ys, y], [*used, own]
-        streams, routed, mix = _step(self.hc_ffn, Residual(streams, (jnp.concatenate(ys), first)), self.ffn_norm)
-        y = _feed_forward(self.ffn, routed, tokens, jnp.concatenate([part.real for part in parts]))
-        notes = Notes(attended, routed, used if self.indexer else None, x, (first, mix))
-        return Residual(streams, (y, mix)), state, notes
+        ctx = BlockContext([sequence_metadata(self.spec.config, len(tokens))])
+        residual = self.forward(Residual(streams), tokens, ctx)
+        apply_updates(self, ctx.state_updates)
+        return residual.settled()
 
     @property
     def indexer(self) -> Indexer | None:
+        """The lightning indexer, if this is a CSA layer and its attention has not been replaced."""
         return self.attn.indexer if isinstance(self.attn, Attention) else None
-
-    @property
-    def balanced_gate(self) -> Gate | None:
-        """The gate, if it chooses by score and is not one of the user's."""
-        gate = self.ffn.gate if isinstance(self.ffn, MoE) else None
-        return gate if isinstance(gate, Gate) and not gate.hashed else None
 
     def _summary(self) -> str:
         return self.attn._summary() if isinstance(self.attn, Attention) else ""
-
-
-# Jitted apart, so that a model of any depth traces each kind once, and outside jit compiles each once.
-_step, _feed_forward = jax.jit(HyperConnection.step), jax.jit(lambda ffn, x, *rest: ffn(x, *rest).astype(x.dtype))
-
-
-@jax.jit
-def _attend(
-    attn: Any, x: Float[Array, "t hidden"], batch: AttentionMetadata, state: LayerState | None, picks: Picks | None
-) -> Any:
-    if isinstance(attn, Attention):
-        return attn.extend(x, batch, state, picks)
-    if state is not None or batch.split:
-        raise ValueError(f"{type(attn).__name__} in place of attention works with no cache and no context axis")
-    return attn(x, batch.positions).astype(x.dtype), None, None, None
-
-
-class MTP(Block):
-    """Predicts token p+2 from the last layer's streams at p and the token at p+1."""
-
-    def __init__(self, spec: Spec, index: int, rngs: nnx.Rngs) -> None:
-        super().__init__(spec, index, rngs)
-        hidden = spec.config.hidden_size
-        self.enorm, self.e_proj = Norm(spec, hidden), Linear(spec, (hidden, hidden), rngs)
-        self.hnorm, self.h_proj = Norm(spec, hidden), Linear(spec, (hidden, hidden), rngs)
-        self.hc_head = HyperHead(spec, rngs)
-        self.norm = Norm(spec, hidden)
-
-    @jax.jit
-    def project(self, streams: Streams, embedded: Float[Array, "t hidden"]) -> Streams:
-        """The streams that this layer starts from."""
-        return self.e_proj(self.enorm(embedded))[:, None] + self.h_proj(self.hnorm(streams))

@@ -1,66 +1,90 @@
-"""The compressor: one row for every 4 or 128 tokens, for attention or for the indexer."""
+"""The token-level compressor, which makes one KV row of each group of tokens (V4 report, sections 2.3.1 and 2.3.2).
 
-from typing import Any
+With values C = H W_KV, gates Z = H W_Z and positional biases B, row i is, for each channel apart,
+
+    Σⱼ softmaxⱼ(Zⱼ + Bⱼ) · Cⱼ    over the tokens j of group i        (HCA, equations 20 to 23)
+
+CSA's groups overlap (equations 9 to 12). There C and Z are twice as wide, and the softmax runs over two groups: the
+first half of the channels of group i-1, and the second half of those of group i.
+
+The row is then normalized, rotated by RoPE at the group's first token, and rounded. `ops/compressor.py` has the
+arithmetic.
+"""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from dsv4_jax import _checks
-from dsv4_jax.cache.kv_cache import PAGE, CompressorState, group_span
+from dsv4_jax.config.layer_spec import Compression
+from dsv4_jax.context.attention import AttentionContext
+from dsv4_jax.context.block import Hidden
+from dsv4_jax.context.packed import packed_metadata
 from dsv4_jax.layers.linear import Dense, normal
 from dsv4_jax.layers.module import Module
 from dsv4_jax.layers.norm import Norm
 from dsv4_jax.layers.spec import Spec
-from dsv4_jax.ops.compressor import Cached, Inputs, RowOptions, compress
+from dsv4_jax.ops.compressor import Inputs, RowOptions
 from dsv4_jax.ops.kv_view import KVView
-from dsv4_jax.parallel import collectives
-from dsv4_jax.quant.rows import Paged, gather
-from dsv4_jax.runtime.metadata import AttentionMetadata, packed
+from dsv4_jax.quant.rows import whole
 
 
 class Compressor(Module):
-    def __init__(self, spec: Spec, ratio: int, rngs: nnx.Rngs, for_indexer: bool = False) -> None:
-        self.spec, self.ratio, self.for_indexer = spec, ratio, for_indexer
-        d = spec.config.index_head_dim if for_indexer else spec.config.head_dim
-        width = d * group_span(ratio) // ratio
-        self.wkv = Dense(spec, width, spec.config.hidden_size, rngs)
-        self.wgate = Dense(spec, width, spec.config.hidden_size, rngs)
-        self.ape = nnx.Param(normal(rngs, (ratio, width), 0.5))
-        self.norm = Norm(spec, d)
+    """Makes attention's compressed KV rows or, `for_indexer`, the indexer's keys, which are narrower.
 
-    def __call__(self, x: Float[Array, "t hidden"], segment_ids: Any = None) -> Float[Array, "groups d"]:
-        """The `t // ratio` rows of one sequence; or those of one packed sequence after another, and then zeros."""
-        ids = jnp.ones(len(x), int) if segment_ids is None else _checks.integers("segment_ids", segment_ids, (len(x),))
-        keys, _ = self.extend(x, packed(self.spec.config, ids[None]), None)
-        assert not isinstance(keys.rows, Paged)
-        return keys.rows[: len(x) // self.ratio]
+    Attributes:
+        wkv: W_KV.
+        wgate: W_Z.
+        ape: B, for each position in a group.
+    """
+
+    def __init__(self, spec: Spec, compression: Compression, rngs: nnx.Rngs, for_indexer: bool = False) -> None:
+        config = spec.config
+        row_width = config.index_head_dim if for_indexer else config.head_dim
+        width = compression.series * row_width
+        self.spec = spec
+        self.compression = compression
+        self.for_indexer = for_indexer
+        self.wkv = Dense(spec, width, config.hidden_size, rngs)
+        self.wgate = Dense(spec, width, config.hidden_size, rngs)
+        self.ape = nnx.Param(normal(rngs, (compression.ratio, width), 0.5))
+        self.norm = Norm(spec, row_width)
+
+    def forward(self, x: Hidden, ctx: AttentionContext) -> KVView:
+        """Returns the compressed rows that each token sees: those of the groups that end at it or before it."""
+        return ctx.compressed_kv(self.compression, self.inputs(x, ctx), self.row_options, self.spec.backend)
+
+    def __call__(self, x: Hidden, segment_ids: ArrayLike | None = None) -> Float[Array, "groups d"]:
+        """Compresses one sequence, or several that are packed.
+
+        Args:
+            x: [T, hidden].
+            segment_ids: [T]. A run of equal ids is a sequence, and 0 is padding.
+
+        Returns:
+            T // ratio rows: one for each finished group of one sequence after another, and then zeros.
+        """
+        if segment_ids is None:
+            segment_ids = jnp.ones(len(x), int)
+        segment_ids = _checks.integers("segment_ids", segment_ids, (len(x),))
+        ctx = AttentionContext(packed_metadata(self.spec.config, segment_ids[None]))
+        return whole(self.forward(x, ctx).rows)[: len(x) // self.compression.ratio]
+
+    def inputs(self, x: Hidden, ctx: AttentionContext) -> Inputs:
+        """The arguments of the pooling op."""
+        # Without the barrier XLA merges the two products, and then copies both their weights and their results.
+        values, x = jax.lax.optimization_barrier((self.wkv(x), x))
+        grouped = ctx.group_tokens(self.compression, values, self.wgate(x))
+        return Inputs(
+            grouped.values, grouped.gates, grouped.members, self.ape[...], self.norm.weight[...], grouped.rotation
+        )
+
+    @property
+    def row_options(self) -> RowOptions:
+        """How a pooled row is finished. An indexer's key also gets the Hadamard transform."""
+        numerics = self.spec.numerics
+        return RowOptions(self.for_indexer, numerics.index if self.for_indexer else numerics.rows, self.norm.eps)
 
     def _summary(self) -> str:
-        return f"ratio {self.ratio}"
-
-    def inputs(self, x: Float[Array, "t hidden"], batch: AttentionMetadata) -> Inputs:
-        # XLA would merge the two products, and then copy both the weights and the results.
-        values, x = jax.lax.optimization_barrier((self.wkv(x), x))
-        values, gates = (batch.reached(own, group_span(self.ratio)) for own in (values, self.wgate(x)))
-        groups = batch.groups[self.ratio]
-        return Inputs(values, gates, groups.members, self.ape[...], self.norm.weight[...], groups.rotation)
-
-    def extend(
-        self, x: Float[Array, "t hidden"], batch: AttentionMetadata, state: CompressorState | None
-    ) -> tuple[KVView, CompressorState | None]:
-        """The rows that each token sees, the cache's included."""
-        groups, numerics = batch.groups[self.ratio], self.spec.numerics
-        inputs = self.inputs(x, batch)
-        style = RowOptions(self.for_indexer, numerics.index if self.for_indexer else numerics.rows, self.norm.eps)
-        if state is None:
-            rows = compress(inputs, None, style, self.spec.backend)
-            if groups.made_at is not None:
-                rows = gather(collectives.all_gather(rows, *batch.split), groups.made_at)
-            return groups.reach.into(rows), None
-        assert groups.ring_slot is not None and groups.page_slot is not None and batch.table is not None
-        pages = compress(inputs, Cached(*state, groups.page_slot), style, self.spec.backend)
-        pages, ring = jax.lax.optimization_barrier((pages, state.ring))  # Read before it is written, and so not copied.
-        ring = ring.put(groups.ring_slot, jnp.concatenate([inputs.values, inputs.gates], axis=1))
-        return groups.reach.into(Paged(pages, batch.table, PAGE // self.ratio)), CompressorState(ring, pages)
+        return f"ratio {self.compression.ratio}"

@@ -1,69 +1,112 @@
-"""The mixture of experts: a gate, the routed experts and one shared expert."""
+"""DeepSeekMoE (V4 report, section 2.1): a router, many routed experts and one shared expert.
+
+    y = shared(x) + Σₑ weight[e] · expertₑ(x)      over the `num_experts_per_tok` experts e that the router chooses
+
+Every expert is a SwiGLU, w2(silu(min(w1 x, limit)) · clip(w3 x, ±limit)), whose clamp is `swiglu_limit`.
+"""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Float32, Int
+from jaxtyping import Array, Bool, Float32, Int
 
+from dsv4_jax.config.layer_spec import Router
+from dsv4_jax.context.block import Hidden, TakesContext
+from dsv4_jax.context.experts import MoEContext
 from dsv4_jax.layers.linear import Dense, Frozen, Linear
 from dsv4_jax.layers.module import Module
 from dsv4_jax.layers.spec import Spec
-from dsv4_jax.ops import fetch, linear, moe
+from dsv4_jax.ops import linear, moe
 from dsv4_jax.ops.routing import Routing, route, routing_weights
-from dsv4_jax.parallel import collectives
-from dsv4_jax.parallel.mesh import EXPERT, TENSOR
 from dsv4_jax.quant.formats import FP8_WEIGHTS, MXFP4, Format
 
-Hidden = Float[Array, "t hidden"]
+
+class MoE(Module, TakesContext):
+    """One layer's feed-forward network. Users may replace each of its three parts with their own module."""
+
+    def __init__(self, spec: Spec, router: Router, rngs: nnx.Rngs) -> None:
+        self.gate = Gate(spec, router, rngs)
+        self.experts = RoutedExperts(spec, rngs)
+        self.shared_experts = SharedExpert(spec, rngs)
+
+    def forward(self, x: Hidden, tokens: Int[Array, " t"], ctx: MoEContext) -> Hidden:
+        routing = ctx.drop_padding(ctx.tap("routing", self.gate(x, tokens)))
+        if isinstance(self.experts, TakesContext):
+            routed = self.experts.forward(x, routing, ctx)
+        else:
+            routed = self.experts(x, routing)
+        routed = ctx.tap("experts", routed)
+        shared = ctx.tap("shared_expert", self.shared_experts(x))
+        return (routed + shared).astype(x.dtype)
+
+    def __call__(self, x: Hidden, tokens: Int[Array, " t"], real: Bool[Array, " t"] | None = None) -> Hidden:
+        """Runs the MoE on T tokens.
+
+        Args:
+            x: [T, hidden].
+            tokens: the token ids, [T], which hash routing needs.
+            real: [T], false for padding, which goes to no routed expert.
+
+        Returns:
+            [T, hidden], in the type of `x`.
+        """
+        return self.forward(x, tokens, MoEContext(real))
 
 
 class Gate(Module):
-    """Chooses experts by token id if `hashed`, and else by score. Scores weigh them either way."""
+    """The router. An expert's affinity score is √softplus(logit), and the chosen experts are weighted by their scores.
 
-    def __init__(self, spec: Spec, hashed: bool, rngs: nnx.Rngs) -> None:
-        self.spec, self.hashed, c = spec, hashed, spec.config
-        self.weight = Dense(spec, c.n_routed_experts, c.hidden_size, rngs).weight
-        if hashed:
-            draws = jax.random.uniform(rngs.params(), (c.vocab_size, c.n_routed_experts), jnp.float32)
-            self.tid2eid = Frozen(jax.lax.top_k(draws, c.num_experts_per_tok)[1])
+    Attributes:
+        weight: gives the logits.
+        bias: is added to the scores for the choice alone. Training moves it to balance the load, without a gradient.
+        tid2eid: in place of `bias` under hash routing: the experts of each token id.
+    """
+
+    def __init__(self, spec: Spec, router: Router, rngs: nnx.Rngs) -> None:
+        config = spec.config
+        self.spec = spec
+        self.hashed = router == "hash"
+        self.weight = Dense(spec, config.n_routed_experts, config.hidden_size, rngs).weight
+        if self.hashed:
+            draws = jax.random.uniform(rngs.params(), (config.vocab_size, config.n_routed_experts), jnp.float32)
+            self.tid2eid = Frozen(jax.lax.top_k(draws, config.num_experts_per_tok)[1])
         else:
-            self.bias = Frozen(jnp.zeros(c.n_routed_experts, jnp.float32))
+            self.bias = Frozen(jnp.zeros(config.n_routed_experts, jnp.float32))
 
     def __call__(self, x: Hidden, tokens: Int[Array, " t"]) -> Routing:
-        c = self.spec.config
-        logits = self._logits(x)
-        if not self.hashed:
-            return route(logits, self.bias[...], c.num_experts_per_tok, c.routed_scaling_factor, self.spec.backend)
-        experts = self.tid2eid[...][tokens]
-        return Routing(experts, routing_weights(logits, experts, c.routed_scaling_factor))
+        """Routes the tokens whose inputs are `x`, [T, hidden], and whose ids are `tokens`, [T].
 
-    def _logits(self, x: Hidden) -> Float32[Array, "t experts"]:
+        Returns:
+            The chosen `experts`, [T, k], and their `weights`, [T, k], which sum to `routed_scaling_factor`.
+        """
+        config = self.spec.config
+        logits = self.logits(x)
+        if self.hashed:
+            experts = self.tid2eid[...][tokens]
+            return Routing(experts, routing_weights(logits, experts, config.routed_scaling_factor))
+        k = config.num_experts_per_tok
+        return route(logits, self.bias[...], k, config.routed_scaling_factor, self.spec.backend)
+
+    def logits(self, x: Hidden) -> Float32[Array, "t experts"]:
         return linear.dense(x, self.weight[...], self.spec.backend)
 
 
 class _SwiGLU(Module):
+    """The weights of one expert, or of a stack of them: `w1` is the gate, `w3` the up- and `w2` the down-projection."""
+
     def __init__(self, spec: Spec, stack: tuple[int, ...], format: Format, rngs: nnx.Rngs) -> None:
-        self.spec, hidden, inner = spec, spec.config.hidden_size, spec.config.moe_intermediate_size
+        hidden = spec.config.hidden_size
+        inner = spec.config.moe_intermediate_size
+        self.spec = spec
         self.w1 = Linear(spec, (*stack, inner, hidden), rngs, format)
         self.w3 = Linear(spec, (*stack, inner, hidden), rngs, format)
         self.w2 = Linear(spec, (*stack, hidden, inner), rngs, format, gain=0.5)
 
 
-class SharedExpert(_SwiGLU):
-    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
-        super().__init__(spec, (), FP8_WEIGHTS, rngs)
-
-    def __call__(self, x: Hidden) -> Hidden:
-        limit, inputs = self.spec.config.swiglu_limit, self.spec.numerics.inputs
-        if all(type(w) is Linear and w.lora is None for w in (self.w1, self.w3)):
-            return self.w2(moe.gated(x, self.w1.matrix, self.w3.matrix, limit, inputs, self.spec.backend))
-        return self.w2(moe.swiglu(self.w1(x), self.w3(x), limit).astype(x.dtype))
-
-
-class RoutedExperts(_SwiGLU):
-    """All of a layer's routed experts, stacked."""
+class RoutedExperts(_SwiGLU, TakesContext):
+    """All of a layer's routed experts, stacked. A token's routing weight goes in before `w2`, as in the reference."""
 
     def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
         format = MXFP4 if spec.config.expert_dtype == "fp4" else FP8_WEIGHTS
@@ -71,28 +114,35 @@ class RoutedExperts(_SwiGLU):
             spec = dataclasses.replace(spec, numerics=dataclasses.replace(spec.numerics, packed=True))
         super().__init__(spec, (spec.config.n_routed_experts,), format, rngs)
 
-    def __call__(self, x: Hidden, routing: Routing) -> Float32[Array, "t hidden"]:
+    def forward(self, x: Hidden, routing: Routing, ctx: MoEContext) -> Float32[Array, "t hidden"]:
+        spec = self.spec
         experts = moe.Experts(self.w1.matrix, self.w3.matrix, self.w2.matrix)
-        limit, inputs = self.spec.config.swiglu_limit, self.spec.numerics.inputs
-        if collectives.axis_size(EXPERT, TENSOR) > 1:  # Every token visits every device, so no skew overflows anything.
-            x, chosen, weights = (collectives.all_gather(own, EXPERT) for own in (x, *routing))
-            chosen -= collectives.axis_index(EXPERT, TENSOR) * (count := experts.w1.shape[0])
-            routing = Routing(jnp.where((chosen >= 0) & (chosen < count), chosen, -1), weights)
-        if fetch.in_host_memory(self.w1.weight.get_value()):
-            routing, experts = fetch.experts_hit(routing, experts, self.spec.backend)
-        y = moe.routed_experts(x, routing, experts, limit, inputs, self.spec.backend)
-        return collectives.psum(collectives.psum_scatter(y, EXPERT), TENSOR)
+        x, routing, experts = ctx.dispatch(x, routing, experts, spec.backend)
+        y = moe.routed_experts(x, routing, experts, spec.config.swiglu_limit, spec.numerics.inputs, spec.backend)
+        return ctx.combine(y)
+
+    def __call__(self, x: Hidden, routing: Routing) -> Float32[Array, "t hidden"]:
+        """Returns the weighted sum of each token's experts, [T, hidden], for the `routing` that the gate gave."""
+        return self.forward(x, routing, MoEContext())
 
 
-class MoE(Module):
-    def __init__(self, spec: Spec, hashed: bool, rngs: nnx.Rngs) -> None:
-        self.gate = Gate(spec, hashed, rngs)
-        self.experts = RoutedExperts(spec, rngs)
-        self.shared_experts = SharedExpert(spec, rngs)
+class SharedExpert(_SwiGLU):
+    """The expert that every token goes through."""
 
-    def __call__(self, x: Hidden, tokens: Int[Array, " t"], real: Bool[Array, " t"] | None = None) -> Hidden:
-        """Tokens that are not `real` go to no routed expert."""
-        routing = self.gate(x, tokens)
-        if real is not None:
-            routing = Routing(jnp.where(real[:, None], routing.experts, -1), routing.weights)
-        return (self.experts(x, routing) + self.shared_experts(x)).astype(x.dtype)
+    def __init__(self, spec: Spec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, (), FP8_WEIGHTS, rngs)
+
+    def __call__(self, x: Hidden) -> Hidden:
+        """Returns the expert's output, [T, hidden], for `x` of that shape."""
+        spec = self.spec
+        limit = spec.config.swiglu_limit
+        if _is_bare(self.w1) and _is_bare(self.w3):
+            hidden = moe.gated(x, self.w1.matrix, self.w3.matrix, limit, spec.numerics.inputs, spec.backend)
+        else:
+            hidden = moe.swiglu(self.w1(x), self.w3(x), limit).astype(x.dtype)
+        return self.w2(hidden)
+
+
+def _is_bare(module: nnx.Module) -> bool:
+    """Whether a linear is its matrix and nothing more, so that a fused op may stand in for calling it."""
+    return type(module) is Linear and module.lora is None

@@ -10,6 +10,8 @@ from dsv4_jax.ops.common import norm
 
 
 class Norm(Module):
+    """x / √(mean(x²) + eps) · weight over the last axis, computed in float32 and returned in the type of x."""
+
     def __init__(self, spec: Spec, width: int) -> None:
         self.eps = spec.config.rms_norm_eps
         self.weight = nnx.Param(jnp.ones(width, spec.numerics.dtype))

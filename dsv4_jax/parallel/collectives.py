@@ -57,6 +57,12 @@ def pmax(x: Array, *axes: str) -> Array:
     return lax.pmax(lax.stop_gradient(x), live) if (live := _live(axes)) else x
 
 
+def agreed(x: Array, *axes: str) -> Array:
+    """One value for all devices, of state that each has updated from its own tokens: floats' mean, or else as it is."""
+    live = _live(axes)
+    return lax.pmean(x, live) if live and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def all_gather(x: Array, *axes: str, axis: int = 0) -> Array:
     if not (live := _live(axes)):
         return x

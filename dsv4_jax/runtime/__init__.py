@@ -1,3 +1,3 @@
-"""Private: how the layers run: the forward pass, its attention metadata, and memory."""
+"""Private: how the layers run. `forward.py` has the forward pass, and the rest serves it."""
 
 __all__: list[str] = []

@@ -35,4 +35,4 @@ def test_the_op_that_parts_is_named_and_no_other(path, op):
 
 def test_a_model_does_not_part_from_itself():
     parting = dsv4.compare_models(small.model(), small.model(), small.TOKENS[0], atol=0, rtol=0, outside=0)
-    assert parting.first is None and parting.drift[0] < 1e-5 and len(parting.rows) == 15
+    assert parting.first is None and parting.drift[0] < 1e-5 and len(parting.rows) == 17 + 12

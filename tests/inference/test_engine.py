@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
+from dsv4_jax.context.packed import sequence_metadata
 from dsv4_jax.inference import step
-from dsv4_jax.model import logits_of
+from dsv4_jax.model import backbone_stack, mtp_stack
 from dsv4_jax.ops.rope import Rotation, frequencies
-from dsv4_jax.runtime import metadata as batches
+from dsv4_jax.runtime.forward import forward
 from tests.helpers import random_tokens
 from tests.inference.engines import CONFIG, LENGTH, engine_of, model_of
 
@@ -35,13 +36,16 @@ def _whole(model, tokens, rotary):
     def at(positions, compressed):
         return Rotation.at(positions, frequencies(CONFIG, compressed))
 
-    batch = batches.single(CONFIG, LENGTH)
-    groups = {r: own._replace(rotation=at(rotary[::r][: LENGTH // r], True)) for r, own in batch.groups.items()}
-    batch = dataclasses.replace(batch, rotations={kind: at(rotary, kind) for kind in (False, True)}, groups=groups)
-    streams, mtp = model._streams(tokens, [batch])[0], model.mtp[0]
-    ahead, _ = model._mtp_streams(streams, jnp.roll(tokens, -1), [batch])
-    logits = logits_of(model.hc_head, model.norm, model.head, streams)
-    return jax.nn.log_softmax(logits), logits_of(mtp.hc_head, mtp.norm, model.head, ahead)
+    batch = sequence_metadata(CONFIG, LENGTH)
+    groups = {
+        c: own._replace(rotation=at(rotary[:: c.ratio][: LENGTH // c.ratio], True)) for c, own in batch.groups.items()
+    }
+    rotations = {"plain": at(rotary, False), "compressed": at(rotary, True)}
+    batch = dataclasses.replace(batch, rotations=rotations, groups=groups)
+    backbone, mtp = backbone_stack(model), mtp_stack(model)
+    streams = forward(backbone, tokens, [batch]).streams
+    ahead = forward(mtp, jnp.roll(tokens, -1), [batch], streams=streams).streams
+    return jax.nn.log_softmax(backbone.output.logits(streams)), mtp.output.logits(ahead)
 
 
 def whole(request, model, rope_offset=0, rope_offset_start=0, **_):
@@ -132,11 +136,15 @@ def test_a_hit_equals_a_cold_run_in_the_drafter_too(length, offset):
 def test_later_drafts_come_from_the_drafters_own_streams():
     model, prompt = model_of(), random_tokens(13)
     request, drafts = first_drafts(engine_of(), prompt)
-    mtp, batch, tokens = model.mtp[0], batches.single(CONFIG, 16), np.resize([*prompt, request.tokens[0], *drafts], 17)
-    streams = model._streams(tokens[:16], [batch])[0]
+    mtp, batch, tokens = (
+        model.mtp[0],
+        sequence_metadata(CONFIG, 16),
+        np.resize([*prompt, request.tokens[0], *drafts], 17),
+    )
+    streams = forward(backbone_stack(model), tokens[:16], [batch]).streams
     for place, draft in enumerate(drafts, 12):
         own = mtp(mtp.project(streams, model.embed.weight[...][tokens[1:]]), tokens[1:])
-        assert logits_of(mtp.hc_head, mtp.norm, model.head, own)[place].argmax() == draft
+        assert mtp_stack(model).output.logits(own)[place].argmax() == draft
         streams = streams.at[place + 1].set(own[place])
 
 

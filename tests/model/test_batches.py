@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.runtime import metadata as batches
+from dsv4_jax.context.packed import packed_metadata
 from tests.helpers import assert_same_logits, random_tokens, worst_error
 
 SHAPE = (2, 303)
@@ -63,9 +63,9 @@ def test_packed_sequences_are_apart(exact):
     tokens[spans[0]] = 3
     assert_same_logits(np.asarray(exact(tokens, ids))[1, 5:], logits[1, 5:])
 
-    groups = batches.packed(exact.config, ids).groups
+    groups = {kind.ratio: groups for kind, groups in packed_metadata(exact.config, ids).groups.items()}
     for ratio, entries in ((4, [1, 2, 32, 35]), (128, [0, 0, 1, 1])):
-        assert [int(groups[ratio].reach.count.reshape(SHAPE)[span][-1]) for span in spans] == entries
+        assert [int(groups[ratio].kv_range.count.reshape(SHAPE)[span][-1]) for span in spans] == entries
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def test_a_layer_that_reuses_attends_with_the_earlier_layers_picks(monkeypatch, 
     first = plain.layers[0]
     x = first.attn_norm(first.hc_attn(jnp.repeat(plain.embed.weight[...][TOKENS[0], None], 4, axis=1))[0])
     picks = first.attn.indexer(x, first.attn.latent(x))
-    monkeypatch.setattr(Indexer, "extend", lambda *_: (picks, None))
+    monkeypatch.setattr(Indexer, "forward", lambda *_: picks)
     assert_same_logits(jax.tree.unflatten(_traced_anew(plain), jax.tree.leaves(plain))(TOKENS), got)
 
 

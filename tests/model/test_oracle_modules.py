@@ -7,8 +7,10 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.ops.attention import golden
-from dsv4_jax.runtime.metadata import single
+from dsv4_jax.context.attention import AttentionContext
+from dsv4_jax.context.packed import sequence_metadata
+from dsv4_jax.context.taps import Taps
+from dsv4_jax.ops.attention import golden, norm_and_rope
 from tests.helpers import arrays, error
 
 pytestmark = pytest.mark.parametrize("mode", ["exact", "release"])
@@ -46,15 +48,17 @@ def test_attention(loaded, mode, layer):
 
     @jax.jit
     def run(attn, x):
-        batch, qr = single(model.config, len(x)), attn.latent(x)
-        q = attn.queries(qr, batch.rotations[attn.ratio > 0])
-        sources, _ = attn.sources(x, qr, batch, None)
-        o, _ = golden(q, sources, attn.attn_sink[...])
-        got = {"qr": qr, "q": q, "kv": sources[0].rows, "o": o, "out": attn(x)}
+        reads = frozenset({"latent", "queries", "attended_kv", "index_queries", "index_weights"})
+        ctx = AttentionContext(sequence_metadata(model.config, len(x)), taps=Taps(reads))
+        out = attn.forward(x, ctx)
+        qr, kv = ctx.tapped["latent"], ctx.tapped["attended_kv"]
+        q = norm_and_rope(ctx.tapped["queries"], ctx.rotation(attn.attention_spec.rope), model.config.rms_norm_eps)
+        o, _ = golden(q, kv, attn.attn_sink[...])
+        got = {"qr": qr, "q": q, "kv": kv[0].rows, "o": o, "out": out}
         if attn.compressor:
             got["compressed"] = attn.compressor(x)
         if indexer := attn.indexer:
-            got["index_q"], got["index_weights"] = indexer.queries(x, qr, batch)
+            got["index_q"], got["index_weights"] = ctx.tapped["index_queries"], ctx.tapped["index_weights"]
             got["index_k"], got["index_scores"] = indexer.compressor(x), indexer.scores(x, qr)
             got["index_topk"] = indexer(x, qr)
         return got

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from dsv4_jax.context.attention import AttentionContext
+from dsv4_jax.context.packed import packed_metadata, sequence_metadata
+from dsv4_jax.context.taps import Taps
+from dsv4_jax.ops.attention import norm_and_rope
 from dsv4_jax.ops.indexer import attention_shares
-from dsv4_jax.runtime import metadata as batches
 from dsv4_jax.training.losses import indexer
 from tests.helpers import error, worst_error
 from tests.training.small import CONFIG, SEGMENTS, model
@@ -22,10 +25,18 @@ def test_the_target_counts_the_window_and_the_sink():
     np.testing.assert_allclose(target[0], [0.8843, 0.1157], atol=1e-4)
 
 
+def attended(attn, x, metadata):
+    ctx = AttentionContext(metadata, taps=Taps(indexer.IndexerLossInputs.TAPS))
+    attn.forward(x, ctx)
+    queries = norm_and_rope(ctx.tapped["queries"], ctx.rotation("compressed"), CONFIG.rms_norm_eps)
+    window, compressed = ctx.tapped["attended_kv"]
+    return window.rows, indexer.IndexerLossInputs(x, ctx.tapped["latent"], queries, ctx.tapped["lse"], compressed)
+
+
 @jax.jit
 def ingredients(attn, x):
-    batch, qr = batches.single(CONFIG, len(x)), attn.latent(x)
-    q, window = attn.queries(qr, batch.rotations[True]), attn.sources(x, qr, batch, None)[0][0].rows
+    window, inputs = attended(attn, x, sequence_metadata(CONFIG, len(x)))
+    q, qr = inputs.queries, inputs.latent
     logits = (jnp.einsum("thd,nd->thn", q, rows) * q.shape[2] ** -0.5 for rows in (window, attn.compressor(x)))
     return *logits, attn.indexer.scores(x, qr), attn.indexer(x, qr)
 
@@ -51,9 +62,9 @@ def by_the_formulas(dense):
 
 
 def measures(attn, x, segments, dense):
-    batch = dataclasses.replace(batches.packed(CONFIG, segments), dense=dense)
-    attended = attn.extend(x, batch, None)[2]
-    return indexer.divergence(attn.indexer, attended, batch), *indexer.recall([attn.indexer], attended, batch)
+    metadata = dataclasses.replace(packed_metadata(CONFIG, segments), dense=dense)
+    _, inputs = attended(attn, x, metadata)
+    return indexer.divergence(attn.indexer, inputs, metadata), *indexer.recall([attn.indexer], inputs, metadata)
 
 
 @pytest.mark.parametrize("dense", [True, False])

@@ -9,7 +9,7 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax.layers.linear import Dense
 from dsv4_jax.ops.common import lookup
-from dsv4_jax.training.losses import balance, objective
+from dsv4_jax.training.losses import balance, cross_entropy
 from tests.helpers import error, worst_error
 from tests.training.small import MASK, SEGMENTS, TOKENS, model
 
@@ -60,12 +60,12 @@ def test_packed_gradients_are_the_sum_of_each_sequence_alone(weights, uncounted)
 def test_cross_entropy_in_chunks(monkeypatch):
     head, x = Dense(model().spec, 50, 64, nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (23, 64))
     targets, counted = jnp.arange(23), jnp.arange(23) % 3 > 0
-    monkeypatch.setattr(objective, "_LOGITS", 250)
+    monkeypatch.setattr(cross_entropy, "_MAX_LOGITS", 250)
 
     def plain(head, x, targets, counted):
         return -(jax.nn.log_softmax(x @ head.weight[...].T)[jnp.arange(23), targets] * counted).sum()
 
-    got, want = (jax.value_and_grad(f, (0, 1))(head, x, targets, counted) for f in (objective.cross_entropy, plain))
+    got, want = (jax.value_and_grad(f, (0, 1))(head, x, targets, counted) for f in (cross_entropy.cross_entropy, plain))
     assert worst_error(got, want) <= 1e-5
 
 
@@ -83,7 +83,7 @@ def test_the_balance_loss_ignores_the_bias_and_the_load_does_not():
         f = 8 / (3 * len(own)) * np.bincount(np.argsort(-own)[:, :3].ravel(), minlength=8)
         want += len(own) * f @ (own / own.sum(axis=1, keepdims=True)).mean(axis=0)
     assert balance.imbalance(gate, x, sequence, real) == pytest.approx(want, rel=1e-5)
-    assert balance.counts(gate(x, sequence).experts, 8, real).sum(axis=0).tolist() == [0] * 5 + [17] * 3
+    assert balance.expert_counts(gate(x, sequence).experts, 8, real).sum(axis=0).tolist() == [0] * 5 + [17] * 3
 
 
 @pytest.mark.parametrize("frozen_experts", [False, True])

@@ -1,42 +1,63 @@
-"""What keeps the experts evenly loaded: a bias on their choice, and a small loss for each sequence."""
+"""What keeps the experts evenly loaded (V4 report, section 2.1): a bias on their choice, and a small loss."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from dsv4_jax.layers.moe import Gate, Hidden
+from dsv4_jax.context.block import Hidden
+from dsv4_jax.layers.block import Block
+from dsv4_jax.layers.moe import Gate, MoE
 from dsv4_jax.ops.routing import route, shares
 from dsv4_jax.parallel import collectives
 from dsv4_jax.parallel.mesh import CONTEXT
 
 
-def counts(experts: Int[Array, "t k"], number: int, real: Bool[Array, " t"]) -> Int[Array, "t experts"]:
-    return (experts[:, :, None] == jnp.arange(number)).sum(axis=1) * real[:, None]
+def balanced_gate(block: Block) -> Gate | None:
+    """The block's router, if it chooses by score and is not a user's own."""
+    gate = block.ffn.gate if isinstance(block.ffn, MoE) else None
+    return gate if isinstance(gate, Gate) and not gate.hashed else None
 
 
-def imbalance(gate: Gate, x: Hidden, sequence: Int[Array, " t"], real: Bool[Array, " t"]) -> Float32[Array, ""]:
-    """Σₑ f[e] · P[e] of each sequence, times its length, summed. It is 1 a token where the load is even.
+def expert_counts(
+    experts: Int[Array, "t k"], num_experts: int, token_mask: Bool[Array, " t"]
+) -> Int[Array, "t experts"]:
+    """How often each token chose each expert. Padding chose none."""
+    return (experts[:, :, None] == jnp.arange(num_experts)).sum(axis=1) * token_mask[:, None]
+
+
+def imbalance(
+    gate: Gate, x: Hidden, sequence_index: Int[Array, " t"], token_mask: Bool[Array, " t"]
+) -> Float32[Array, ""]:
+    """The sequence-wise balance loss Σₑ f[e] · P[e] of each sequence, times its length, summed.
 
     f is how often an expert is in the top k without the bias, over its even share. P is its mean share of the scores.
+    The loss is 1 for each token where the load is even.
     """
-    logits, k = gate._logits(x), gate.spec.config.num_experts_per_tok
-    experts = logits.shape[1]
-    chosen = counts(route(logits, jnp.zeros(experts), k, 1, gate.spec.backend).experts, experts, real)
-    totals = _of_own_sequence(chosen, sequence)
-    return (experts * totals / jnp.maximum(totals.sum(axis=1, keepdims=True), 1) * shares(logits)).sum()
+    logits = gate.logits(x)
+    num_experts = logits.shape[1]
+    unbiased = route(logits, jnp.zeros(num_experts), gate.spec.config.num_experts_per_tok, 1, gate.spec.backend)
+    counts = _sum_over_sequence(expert_counts(unbiased.experts, num_experts, token_mask), sequence_index)
+    frequency = num_experts * counts / jnp.maximum(counts.sum(axis=1, keepdims=True), 1)
+    return (frequency * shares(logits)).sum()
 
 
-def _of_own_sequence(counts: Int[Array, "t experts"], sequence: Int[Array, " t"]) -> Int[Array, "t experts"]:
-    """Each token gets the sum over its sequence. Only a device's first and last sequence can go on on another."""
-    number = sequence - sequence[0]
-    sums = jax.ops.segment_sum(counts, number, len(counts), indices_are_sorted=True)
+def _sum_over_sequence(counts: Int[Array, "t experts"], sequence_index: Int[Array, " t"]) -> Int[Array, "t experts"]:
+    """Gives each token the sum over its whole sequence."""
+    local_index = sequence_index - sequence_index[0]
+    sums = jax.ops.segment_sum(counts, local_index, len(counts), indices_are_sorted=True)
     if collectives.axis_size(CONTEXT) > 1:
-        ends = jnp.stack([0, number[-1]])
-        sent = sums[ends] * jnp.stack([1, number[-1] > 0])[:, None]
-        names, received = collectives.all_gather(sequence[0] + ends, CONTEXT), collectives.all_gather(sent, CONTEXT)
-        sums = sums.at[ends].set((received * (names == sequence[0] + ends[:, None])[:, :, None]).sum(axis=1))
-    return sums[number]
+        # Only a device's first and last sequence can go on on another device. If they are one, it is sent once.
+        edges = jnp.stack([0, local_index[-1]])
+        edge_sequences = sequence_index[0] + edges
+        sent = sums[edges] * jnp.stack([1, local_index[-1] > 0])[:, None]
+        is_same_sequence = collectives.all_gather(edge_sequences, CONTEXT) == edge_sequences[:, None]
+        received = collectives.all_gather(sent, CONTEXT)
+        sums = sums.at[edges].set((received * is_same_sequence[:, :, None]).sum(axis=1))
+    return sums[local_index]
 
 
-def nudged(bias: Float32[Array, " experts"], load: Int[Array, " experts"], rate: float) -> Float32[Array, " experts"]:
+def updated_bias(
+    bias: Float32[Array, " experts"], load: Int[Array, " experts"], rate: float
+) -> Float32[Array, " experts"]:
+    """Auxiliary-loss-free balancing: the bias of an expert below the mean load rises by `rate`, and others' fall."""
     return bias + rate * jnp.sign(load.mean() - load)

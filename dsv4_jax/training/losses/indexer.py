@@ -1,102 +1,155 @@
-"""How far an indexer is from attention's own distribution over the compressed rows.
+"""The indexer's loss: how far its scores are from attention's own distribution over the compressed rows.
 
-`total` is attention's whole denominator, with the window and the sink. All of it is worked out for a chunk of tokens at
-a time, backward too.
+That distribution, the target, is p[s] ∝ Σₕ exp(logit[h, s] - lse[h]). The LSE is that of attention's whole softmax,
+with the sliding window and the sink. All is computed for a chunk of tokens at a time, in the backward pass too.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from dsv4_jax.layers.attention import Attended
-from dsv4_jax.layers.indexer import Indexer
+from dsv4_jax.context.attention import AttentionContext
+from dsv4_jax.context.block import Hidden, TopKIndices
+from dsv4_jax.context.metadata import AttentionMetadata
+from dsv4_jax.layers.block import Block
+from dsv4_jax.layers.indexer import Indexer, QueryLatent
+from dsv4_jax.ops.attention import Heads, norm_and_rope
 from dsv4_jax.ops.common import einsum, map_chunks
 from dsv4_jax.ops.indexer import UNSEEN, attention_shares
 from dsv4_jax.ops.kv_view import KVView, row_numbers
-from dsv4_jax.quant.rows import gather
-from dsv4_jax.runtime.metadata import AttentionMetadata
+from dsv4_jax.quant.rows import gather, whole
 
 _CHUNK_VALUES = 1 << 26
+"""The most values that one array of a chunk holds."""
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _View:
-    """The rows that a chunk of tokens sees: each token's picks, or else one run that holds those of all."""
+class IndexerLossInputs:
+    """What the loss needs to know of a layer's attention."""
 
-    rows: Int[Array, "... n"]
-    seen: Bool[Array, "t n"]
+    TAPS: ClassVar[frozenset[str]] = frozenset({"hyper_attn", "latent", "queries", "lse", "attended_kv"})
+
+    x: Hidden
+    latent: QueryLatent
+    queries: Heads
+    """Attention's, after their norm and RoPE."""
+    lse: Float32[Array, "t heads"]
+    compressed_kv: KVView
+    """The compressed rows that attention took."""
 
     @staticmethod
-    def of(keys: KVView, start: Array, count: Array, picks: Array | None) -> "_View":
-        if picks is not None:
-            rows = row_numbers(start, count, picks, keys.width)
-            return _View(rows, rows >= 0)
-        first = jnp.where(count > 0, start, len(keys.rows)).min()
-        rows = first + jnp.arange(min(len(keys.rows), keys.width + len(start) // 4 + 1))
-        return _View(rows, (rows >= start[:, None]) & (rows < (start + count)[:, None]))
-
-    def products(self, q: Float[Array, "t heads d"], table: Any) -> Float32[Array, "t heads n"]:
-        spec = "thd,tnd->thn" if self.rows.ndim == 2 else "thd,nd->thn"
-        return einsum(spec, q, gather(table, self.rows).astype(q.dtype))
-
-    def logits(self, q: Float[Array, "t heads d"], keys: KVView) -> Float32[Array, "t heads n"]:
-        return jnp.where(self.seen[:, None], self.products(q, keys.rows) * q.shape[2] ** -0.5, UNSEEN)
+    def of(block: Block, tapped: dict[str, Any], metadata: AttentionMetadata) -> "IndexerLossInputs":
+        rotation = metadata.rotations[block.layer_spec.attention.rope]
+        queries = norm_and_rope(tapped["queries"], rotation, block.spec.config.rms_norm_eps)
+        _window, compressed_kv = tapped["attended_kv"]
+        return IndexerLossInputs(tapped["hyper_attn"].x, tapped["latent"], queries, tapped["lse"], compressed_kv)
 
 
-def _chunked(function: Callable[..., Any], keys: KVView, heads: int, d: int, *args: Any) -> Any:
-    """Calls `function(view, *args)` on chunks."""
-    if keys.picks is None:  # A run grows with the chunk.
-        most = min(2 * keys.width + 256, _CHUNK_VALUES // (heads * keys.width))
-    else:
-        most = _CHUNK_VALUES // (keys.width * max(heads, d))
-    reach = keys.start, keys.count, keys.picks
-    return map_chunks(lambda reach, *own: function(_View.of(keys, *reach), *own), max(most, 1), reach, *args)
+class Recall(NamedTuple):
+    sums: Float32[Array, " ways"]
+    """For each indexer, and then for picking the latest rows."""
+    num_tokens: Int[Array, ""]
 
 
-def divergence(indexer: Indexer, attended: Attended, batch: AttentionMetadata) -> Float32[Array, ""]:
+def divergence(indexer: Indexer, inputs: IndexerLossInputs, metadata: AttentionMetadata) -> Float32[Array, ""]:
     """Σₜ KL(p ‖ softmax of the index scores), over the rows that attention took. Only the indexer gets a gradient."""
-    x, qr, q, total, keys = lax.stop_gradient(attended)
-    table = cast(Array, indexer.compressor.extend(x, batch, None)[0].rows)
-    table = table.astype(jnp.float32)  # The type in which its gradient is summed.
+    inputs = lax.stop_gradient(inputs)
+    index = indexer.score_inputs(inputs.x, inputs.latent, AttentionContext(metadata))
+    index_keys = whole(index.keys.rows).astype(jnp.float32)  # The type in which their gradient is summed.
 
-    def of_chunk(view: _View, q: Array, total: Array, index_q: Array, weights: Array) -> Float32[Array, " t"]:
-        p = attention_shares(view.logits(q, keys), total, view.seen)
-        scores = (jax.nn.relu(view.products(index_q, table)) * weights[:, :, None]).sum(axis=1)
-        guess = jax.nn.log_softmax(jnp.where(view.seen, scores, UNSEEN))
-        return (jax.scipy.special.xlogy(p, p) - p * guess).sum(axis=1)
+    def of_chunk(rows: _ChunkRows, queries: Heads, lse: Array, index_queries: Array, weights: Array) -> Array:
+        target = attention_shares(rows.attention_logits(queries, inputs.compressed_kv), lse, rows.visible)
+        scores = (jax.nn.relu(rows.products(index_queries, index_keys)) * weights[:, :, None]).sum(axis=1)
+        log_prediction = jax.nn.log_softmax(jnp.where(rows.visible, scores, UNSEEN))
+        return (jax.scipy.special.xlogy(target, target) - target * log_prediction).sum(axis=1)
 
-    index_q, weights = indexer.queries(x, qr, batch)
-    return _chunked(of_chunk, keys, max(q.shape[1], index_q.shape[1]), q.shape[2], q, total, index_q, weights).sum()
+    _, heads, head_dim = inputs.queries.shape
+    chunking = _Chunking(inputs.compressed_kv, indexer, max(heads, index.queries.shape[1]), head_dim)
+    return chunking.map(of_chunk, inputs.queries, inputs.lse, index.queries, index.head_weights).sum()
 
 
-def recall(
-    indexers: list[Indexer], attended: Attended, batch: AttentionMetadata
-) -> tuple[Float32[Array, " ways"], Array]:
-    """Σₜ of the share of p, over all visible rows, that each indexer's picks hold, and then the most recent rows.
+def recall(indexers: Sequence[Indexer], inputs: IndexerLossInputs, metadata: AttentionMetadata) -> Recall:
+    """Σₜ of the share of p, taken over all visible rows, that some picks hold.
 
-    Only tokens that see more rows than are picked count. Their number is the second result.
+    Only the tokens that have a choice count: those that see more rows than are picked.
     """
-    x, qr, q, total, taken = attended
-    keys = batch.groups[4].reach.into(taken.rows)
-    picks = [indexer.extend(x, qr, batch, None)[0] for indexer in indexers]
-    k = picks[0].shape[1]
-    picks.append(keys.count[:, None] - 1 - jnp.arange(k))
+    all_kv = metadata.groups[indexers[0].compressor.compression].kv_range.view(inputs.compressed_kv.rows)
+    ways = [indexer.forward(inputs.x, inputs.latent, AttentionContext(metadata)) for indexer in indexers]
+    k = ways[0].shape[1]
+    ways.append(all_kv.count[:, None] - 1 - jnp.arange(k))
 
-    def of_chunk(view: _View, q: Array, total: Array, start: Array, own: Array | None, picks: list[Array]) -> Array:
-        def among(picks: Array) -> Bool[Array, "t n"]:
-            places = jnp.where(picks >= 0, start[:, None] + picks - view.rows[0], len(view.rows))
-            return jnp.zeros_like(view.seen).at[jnp.arange(len(q))[:, None], places].set(True, mode="drop")
+    def of_chunk(
+        rows: _ChunkRows, queries: Heads, lse: Array, start: Array, attended: Array | None, ways: list[TopKIndices]
+    ) -> Float32[Array, "t ways"]:
+        def is_picked(picks: TopKIndices) -> Bool[Array, "t n"]:
+            columns = jnp.where(picks >= 0, start[:, None] + picks - rows.numbers[0], len(rows.numbers))
+            return jnp.zeros_like(rows.visible).at[jnp.arange(len(picks))[:, None], columns].set(True, mode="drop")
 
-        logits = view.logits(q, keys)
-        if own is not None:  # The denominator lacks the rows that attention left out.
-            total = jnp.logaddexp(total, jax.nn.logsumexp(jnp.where(among(own)[:, None], UNSEEN, logits), axis=2))
-        p = attention_shares(logits, total, view.seen)
-        return jnp.stack([p.sum(axis=1, where=among(way)) for way in picks], axis=1)
+        logits = rows.attention_logits(queries, all_kv)
+        if attended is not None:  # The LSE lacks the rows that attention left out.
+            left_out = jnp.where(is_picked(attended)[:, None], UNSEEN, logits)
+            lse = jnp.logaddexp(lse, jax.nn.logsumexp(left_out, axis=2))
+        target = attention_shares(logits, lse, rows.visible)
+        return jnp.stack([target.sum(axis=1, where=is_picked(picks)) for picks in ways], axis=1)
 
-    held, counts = _chunked(of_chunk, keys, *q.shape[1:], q, total, keys.start, taken.picks, picks), keys.count > k
-    return held.sum(axis=0, where=counts[:, None]), counts.sum()
+    _, heads, head_dim = inputs.queries.shape
+    chunking = _Chunking(all_kv, indexers[0], heads, head_dim)
+    shares = chunking.map(of_chunk, inputs.queries, inputs.lse, all_kv.start, inputs.compressed_kv.picks, ways)
+    has_choice = all_kv.count > k
+    return Recall(shares.sum(axis=0, where=has_choice[:, None]), has_choice.sum())
+
+
+class _ChunkRows(NamedTuple):
+    """The compressed rows that a chunk of tokens sees."""
+
+    numbers: Int[Array, "t n"] | Int[Array, " n"]
+    """Each token's picks; or, without picks, one run of rows that holds those of all the tokens."""
+    visible: Bool[Array, "t n"]
+
+    def products(
+        self, queries: Float[Array, "t heads d"], table: Float[Array, "rows d"]
+    ) -> Float32[Array, "t heads n"]:
+        subscripts = "thd,tnd->thn" if self.numbers.ndim == 2 else "thd,nd->thn"
+        return einsum(subscripts, queries, gather(table, self.numbers).astype(queries.dtype))
+
+    def attention_logits(self, queries: Heads, kv: KVView) -> Float32[Array, "t heads n"]:
+        logits = self.products(queries, whole(kv.rows)) * queries.shape[2] ** -0.5
+        return jnp.where(self.visible[:, None], logits, UNSEEN)
+
+
+class _Chunking(NamedTuple):
+    """Cuts the tokens that see `kv` into chunks whose arrays stay below `_CHUNK_VALUES`."""
+
+    kv: KVView
+    indexer: Indexer
+    heads: int
+    head_dim: int
+
+    def map(self, function: Callable[..., Array], *per_token: Any) -> Array:
+        """Calls `function(rows, *per_token)` on each chunk, and joins the results."""
+        kv = self.kv
+        if kv.picks is None:  # The run of rows grows with the chunk.
+            chunk_size = min(2 * kv.width + 256, _CHUNK_VALUES // (self.heads * kv.width))
+        else:
+            chunk_size = _CHUNK_VALUES // (kv.width * max(self.heads, self.head_dim))
+
+        def of_chunk(start: Array, count: Array, picks: Array | None, *per_token: Any) -> Array:
+            return function(self._rows(start, count, picks), *per_token)
+
+        return map_chunks(of_chunk, max(chunk_size, 1), kv.start, kv.count, kv.picks, *per_token)
+
+    def _rows(self, start: Int[Array, " t"], count: Int[Array, " t"], picks: TopKIndices | None) -> _ChunkRows:
+        if picks is not None:
+            numbers = row_numbers(start, count, picks, self.kv.width)
+            return _ChunkRows(numbers, numbers >= 0)
+        table_size = len(self.kv.rows)
+        first = jnp.where(count > 0, start, table_size).min()
+        groups_in_chunk = len(start) // self.indexer.compressor.compression.ratio + 1
+        numbers = first + jnp.arange(min(table_size, self.kv.width + groups_in_chunk))
+        return _ChunkRows(numbers, (numbers >= start[:, None]) & (numbers < (start + count)[:, None]))

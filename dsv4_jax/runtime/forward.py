@@ -1,0 +1,170 @@
+"""The forward pass: the one loop over layers, for training, prefill, decode, drafts, inspection and benchmarks.
+
+It owns all that is about how a block runs and not about what it computes: `shard_map`, remat, donation and the
+prefetching of offloaded experts.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Int
+
+from dsv4_jax.cache.kv_cache import LayerState
+from dsv4_jax.context.block import BlockContext, TopKIndices
+from dsv4_jax.context.metadata import AttentionMetadata
+from dsv4_jax.context.module_state import StateUpdates, under
+from dsv4_jax.context.taps import Taps
+from dsv4_jax.layers.block import Block
+from dsv4_jax.ops.mhc import Residual, Streams
+from dsv4_jax.parallel import collectives
+from dsv4_jax.parallel.mesh import TOKENS
+from dsv4_jax.runtime.hooks import LayerHook
+from dsv4_jax.runtime.offload.prefetch import ExpertPrefetcher
+from dsv4_jax.runtime.stack import Stack
+from dsv4_jax.runtime.token_sharding import TokenOrder, shard_queries
+
+
+class Output(NamedTuple):
+    streams: Streams
+    """After the last block. `Stack.output` makes logits of them."""
+    kv_states: tuple[LayerState, ...]
+    """Each block's new part of the KV cache, if there is one."""
+    summaries: list[Any]
+    """What each block's hook gave, or None."""
+    state_updates: StateUpdates
+    """What modules changed as they ran, by path in the model."""
+
+
+def forward(
+    stack: Stack,
+    tokens: Int[Array, " t"],
+    sub_batches: Sequence[AttentionMetadata],
+    *,
+    streams: Streams | None = None,
+    kv_states: Sequence[LayerState] | None = None,
+    per_layer: Sequence[LayerHook | None] | None = None,
+    remat: bool = False,
+    donate: bool = False,
+    prefetcher: ExpertPrefetcher | None = None,
+) -> Output:
+    """Runs a flat run of tokens through a stack's blocks.
+
+    Args:
+        stack: the backbone, or a drafter.
+        tokens: one sub-batch after another.
+        sub_batches: their metadata. Without a KV cache there is one, from `sharded_packed_metadata`.
+        streams: what a drafter builds on.
+        kv_states: each block's part of the KV cache.
+        per_layer: a hook, or None, for each block.
+        remat: whether the backward pass computes each block again, and so keeps only its input.
+        donate: whether a call outside `jit` updates `kv_states` in place, and so uses them up.
+        prefetcher: one that spans several calls. By default this call has its own.
+    """
+    order = None
+    if stack.mesh is not None and kv_states is not None:
+        order = TokenOrder.of(stack.mesh, sub_batches)
+        tokens, streams = order.apply((tokens, streams))
+        sub_batches = shard_queries(stack.mesh, sub_batches)
+    if prefetcher is None:
+        prefetcher = ExpertPrefetcher(stack.blocks.values(), len(tokens))
+    run_block = _block_program(stack.mesh, remat, donate)
+
+    residual = Residual(stack.first_streams(tokens, streams))
+    latest_topk_indices = None
+    new_kv_states = []
+    summaries = []
+    state_updates: StateUpdates = {}
+    for index, (path, block) in enumerate(stack.blocks.items()):
+        inputs = _TokenInputs(
+            residual,
+            tokens,
+            sub_batches,
+            topk_indices=latest_topk_indices if block.layer_spec.attention.reuses_topk else None,
+            hook=per_layer[index] if per_layer else None,
+        )
+        by_token, by_layer = prefetcher.run(run_block, block, inputs, kv_states[index] if kv_states else None)
+        residual = by_token.residual
+        latest_topk_indices = by_token.topk_indices or latest_topk_indices
+        if by_layer.kv_state is not None:
+            new_kv_states.append(by_layer.kv_state)
+        summaries.append(by_layer.summary)
+        state_updates |= under(path, by_layer.state_updates)
+
+    last_streams = residual.settled()
+    if order is not None:
+        last_streams = order.undo(last_streams)
+    return Output(last_streams, tuple(new_kv_states), summaries, state_updates)
+
+
+class _TokenInputs(NamedTuple):
+    """What a block takes that a mesh splits by token. The prefetcher needs the residual to come first."""
+
+    residual: Residual
+    tokens: Int[Array, " t"]
+    sub_batches: Sequence[AttentionMetadata]
+    topk_indices: Sequence[TopKIndices] | None
+    hook: LayerHook | None
+
+
+class _TokenOutputs(NamedTuple):
+    """What a block gives that a mesh splits by token. The prefetcher needs the residual to come first."""
+
+    residual: Residual
+    topk_indices: Sequence[TopKIndices] | None
+
+
+class _LayerOutputs(NamedTuple):
+    """What a block gives that is the same on all devices."""
+
+    kv_state: LayerState | None
+    summary: Any
+    state_updates: StateUpdates
+
+
+type _BlockOutputs = tuple[_TokenOutputs, _LayerOutputs]
+type _BlockProgram = Callable[[Block, _TokenInputs, LayerState | None], _BlockOutputs]
+
+
+def _run_block(block: Block, inputs: _TokenInputs, kv_state: LayerState | None) -> _BlockOutputs:
+    """One block and its hook, on this device's tokens."""
+    hook = inputs.hook
+    ctx = BlockContext(inputs.sub_batches, kv_state, inputs.topk_indices, taps=hook.taps(block) if hook else Taps())
+    residual = block.forward(inputs.residual, inputs.tokens, ctx)
+    summary = _summarize(hook, block, ctx.tapped, inputs.sub_batches[0]) if hook else None
+    state_updates = {path: collectives.agreed(value, *TOKENS) for path, value in ctx.state_updates.items()}
+    return _TokenOutputs(residual, ctx.topk_indices), _LayerOutputs(ctx.kv_state, summary, state_updates)
+
+
+@jax.jit
+def _summarize(hook: LayerHook, block: Block, tapped: dict[str, Any], metadata: AttentionMetadata) -> Any:
+    return hook.summarize(block, tapped, metadata)
+
+
+def _run_block_in_order(block: Block, inputs: _TokenInputs, kv_state: LayerState | None) -> _BlockOutputs:
+    """`_run_block`, after which the next block waits for the hook, and in the backward pass for the weights' gradients.
+
+    In a deep model XLA would else leave both to the end, and keep all that they are made from, which undoes remat.
+    """
+    structure, parameters, other_variables = nnx.split(block, nnx.Param, ...)
+    parameters, residual = lax.optimization_barrier((parameters, inputs.residual))
+    block = nnx.merge(structure, parameters, other_variables)
+    by_token, by_layer = _run_block(block, inputs._replace(residual=residual), kv_state)
+    residual, summary = lax.optimization_barrier((by_token.residual, by_layer.summary))
+    return by_token._replace(residual=residual), by_layer._replace(summary=summary)
+
+
+@functools.cache
+def _block_program(mesh: Mesh | None, remat: bool, donate: bool) -> _BlockProgram:
+    """`_run_block`, as these options need it. The cache keeps each `jit`, and so its traces."""
+    if mesh is None and not remat and not donate:
+        return _run_block  # Its sublayers are jitted, and blocks of different kinds share some of those.
+
+    def on_devices(block: Block, inputs: _TokenInputs, kv_state: LayerState | None) -> _BlockOutputs:
+        return collectives.per_device(mesh, _run_block_in_order if remat else _run_block, block, inputs, kv_state)
+
+    return jax.jit(jax.checkpoint(on_devices) if remat else on_devices, donate_argnums=(2,) if donate else ())
