@@ -1,7 +1,6 @@
 """The model as users hold it. It checks their arguments and calls `runtime.forward`; `layers/` has the mathematics."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from dsv4_jax import _checks, _device
 from dsv4_jax.cache import kv_cache
 from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.config.config import Config
-from dsv4_jax.config.layer_spec import LayerSpec, layer_specs, reusing_layers
+from dsv4_jax.config.layer_spec import LayerSpec, layer_specs
 from dsv4_jax.context.module_state import apply_updates
 from dsv4_jax.layers.block import Block
 from dsv4_jax.layers.head import OutputHead
@@ -28,11 +27,13 @@ from dsv4_jax.layers.norm import Norm
 from dsv4_jax.layers.spec import Spec
 from dsv4_jax.ops import dispatch
 from dsv4_jax.ops.mhc import Streams
-from dsv4_jax.parallel import mesh as meshes
+from dsv4_jax.parallel import sharding
+from dsv4_jax.parallel.mesh import axis_sizes
 from dsv4_jax.quant import numerics as modes
 from dsv4_jax.runtime.cached_metadata import Requests, padded_metadata
 from dsv4_jax.runtime.forward import forward
-from dsv4_jax.runtime.offload import placement as offloading
+from dsv4_jax.runtime.model_spec import ModelSpec, log_approximations, make_spec
+from dsv4_jax.runtime.offload import placement
 from dsv4_jax.runtime.stack import Stack
 from dsv4_jax.runtime.token_sharding import pad_to_mesh, sharded_packed_metadata
 from dsv4_jax.runtime.tokens import check_vocabulary, checked_sequences, next_tokens, sanitize_tokens
@@ -76,17 +77,18 @@ class Model(Module):
         _make_block: Callable[[Spec, LayerSpec, nnx.Rngs], Block] = Block,
     ) -> None:
         spec = make_spec(config, numerics, backend, mesh, frozen_experts, index_format)
-        if not _checks.tracing():  # Tracing allocates nothing.
-            offload = plan_offload(abstract(spec), offload)
+        if _checks.tracing():  # That allocates nothing, so any size fits.
+            offloaded = placement.offloaded_layers(spec, offload or 0)
+        else:
+            offloaded = layers_to_offload(abstract(spec), offload)
             log_approximations(config)
-        offloaded = offloading.spread_evenly(spec, offload or 0)
 
         # Each part is placed as soon as it is drawn, so no device holds more than one layer whole.
         def placed[M: Module](name: str, module: M) -> M:
-            return meshes.shard_params({name: module}, mesh)[name]
+            return sharding.shard_params({name: module}, mesh)[name]
 
         def placed_block[B: Block](index: int, block: B) -> B:
-            return offloading.moved(block) if index in offloaded else meshes.shard_params(block, mesh)
+            return placement.offload_experts(block) if index in offloaded else sharding.shard_params(block, mesh)
 
         layers = list(enumerate(layer_specs(config)))
         depth = config.num_hidden_layers
@@ -157,7 +159,7 @@ class Model(Module):
         output = forward(backbone, sanitized.tokens, [metadata], kv_states=cache._layers)
         apply_updates(self, output.state_updates)
 
-        grown = dataclasses.replace(meshes.replicate(grown, self.spec.mesh), _layers=output.kv_states)
+        grown = dataclasses.replace(sharding.replicate(grown, self.spec.mesh), _layers=output.kv_states)
         if not last_only:
             return _batch_logits(backbone.output, output.streams, grown._failed), grown
         last_tokens = np.arange(batch) * length + jnp.maximum(query_lens - 1, 0)
@@ -231,30 +233,7 @@ class Files:
     contents: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
 
 
-def make_spec(
-    config: Config,
-    numerics: str,
-    backend: str,
-    mesh: jax.sharding.Mesh | None,
-    frozen_experts: bool,
-    index_format: str | None,
-) -> Spec:
-    if not isinstance(config, Config):
-        raise ValueError(f"config must be a Config, such as Config.preset('tiny'), got {config!r:.80}")
-    _checks.one_of("backend", backend, dispatch.BACKENDS)
-    if mesh is not None:
-        meshes.check(mesh, config)
-    return Spec(config, modes.named(numerics, index_format), backend, bool(frozen_experts), mesh)
-
-
-def log_approximations(config: Config) -> None:
-    if layers := reusing_layers(config):
-        logging.getLogger("dsv4_jax").warning(
-            "use_index_cache is on, so results are approximate: layers %s reuse an earlier indexer's picks", layers
-        )
-
-
-def abstract(spec: Spec) -> Model:
+def abstract(spec: ModelSpec) -> Model:
     """A model that has shapes and types where its arrays would be."""
     options: dict[str, Any] = {
         "numerics": spec.numerics.name,
@@ -274,17 +253,10 @@ def abstract(spec: Spec) -> Model:
     return jax.eval_shape(lambda: Model(spec.config, rngs=nnx.Rngs(0), _make_block=make_block, **options))
 
 
-def plan_offload(model: Model, offload: int | None) -> int:
-    """Raises unless an abstract model fits. Returns how many layers are offloaded, which None leaves open."""
-    what = f"a model of {len(model.layers)} layers in {model.spec.numerics.name} numerics"
-    size = meshes.bytes_each(model, meshes.sizes_of(model.spec.mesh))
-    count = offloading.overflow(model.spec, size) if offload is None else offload
-    on_host = len(offloading.spread_evenly(model.spec, count)) * offloading.layer_bytes(model.config)
-    _device.fits_device(what, size - on_host, "take fewer layers, or a mesh of more devices, or offload more")
-    offloading.check_host(on_host)
-    if count and offload is None:
-        logging.getLogger("dsv4_jax").warning("%s keeps %d layers' experts in host memory.", what.capitalize(), count)
-    return count
+def layers_to_offload(model: Model, offload: int | None) -> list[int]:
+    """The layers that keep their experts on the host, for `Model`'s `offload`. Raises unless an abstract model fits."""
+    model_bytes = sharding.bytes_per_device(model, axis_sizes(model.spec.mesh))
+    return placement.offloaded_layers(model.spec, placement.plan_offload(model.spec, model_bytes, offload))
 
 
 def init_cache(model: Model, batch: int, max_len: int) -> Cache:
@@ -306,7 +278,7 @@ def init_cache(model: Model, batch: int, max_len: int) -> Cache:
     arguments = (model.config, model.spec.numerics, batch, max_len)
     if not _checks.tracing():
         _device.fits_device(what, _device.bytes_of(_empty_cache.eval_shape(*arguments)), "lower batch or max_len")
-    return offloading.commit_to_devices(meshes.replicate(_empty_cache(*arguments), model.spec.mesh), model)
+    return placement.commit_to_devices(sharding.replicate(_empty_cache(*arguments), model.spec.mesh), model)
 
 
 _empty_cache = jax.jit(kv_cache.empty, static_argnums=(0, 1, 2, 3))

@@ -94,7 +94,7 @@ def _time_compilation(config: Config) -> Results:
     plan = Plan.empty(job.engine, rows=1, tokens=0)
 
     start = time.perf_counter()
-    lowered = step.program_for(plan).lower(structure, job.engine, weights, *state, plan)
+    lowered = step.program_for(plan).lower(structure, job.engine, weights, state, plan)
     lowered_at = time.perf_counter()
     lowered.compile()
     compiled_at = time.perf_counter()

@@ -124,7 +124,7 @@ def _measure_link(model: Model) -> _Link:
     offloaded = [layer for layer in (*model.layers, *model.mtp) if placement.is_offloaded(layer)]
     if not offloaded:
         return _Link(0, 0, 0)
-    stacks = placement.values(offloaded[0])
+    stacks = [codes.get_value() for codes in placement.expert_codes(offloaded[0])]
     seconds = wall_time(prefetch.to_device, stacks) / 1e6
     return _Link(len(offloaded), placement.host_bytes(model), round(_device.bytes_of(stacks) / seconds))
 

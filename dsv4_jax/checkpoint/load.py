@@ -12,8 +12,9 @@ from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.checkpoint.survey import Survey, has_packed_experts
 from dsv4_jax.config import spellings
 from dsv4_jax.config.config import Config
-from dsv4_jax.model import Files, Model, log_approximations, make_spec, plan_offload
+from dsv4_jax.model import Files, Model, layers_to_offload
 from dsv4_jax.quant.numerics import MODES
+from dsv4_jax.runtime.model_spec import log_approximations, make_spec
 from dsv4_jax.runtime.offload import placement
 
 
@@ -86,7 +87,7 @@ def load(
     )
     log_approximations(model.config)
     blocks = [*model.layers, *model.mtp]
-    transfer.fill(model, entries, [codes for i in offloaded_layers for codes in placement.codes(blocks[i])])
+    transfer.fill(model, entries, [codes for i in offloaded_layers for codes in placement.expert_codes(blocks[i])])
     return model
 
 
@@ -105,7 +106,7 @@ def was_saved_with_frozen_experts(source: Source) -> bool:
 def _offloaded_layers(model: Model, offload: int | None) -> list[int]:
     """The layers whose experts stay in host memory. Raises unless the abstract `model` then fits."""
     if not all(linear.is_packed for path, linear in names.linears(model) if names.is_stack(path)):
-        if offload and placement.possible(model.spec):
+        if offload and placement.can_offload(model.spec):
             raise ValueError("offload needs packed experts, and this checkpoint's are not: save its `pack` first")
         offload = offload or 0
-    return placement.spread_evenly(model.spec, plan_offload(model, offload))
+    return layers_to_offload(model, offload)

@@ -16,8 +16,9 @@ from jaxtyping import Array
 
 from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import Linear
-from dsv4_jax.model import Model, abstract, make_spec
+from dsv4_jax.model import Model, abstract
 from dsv4_jax.quant.formats import Format
+from dsv4_jax.runtime.model_spec import make_spec
 
 Path = tuple[Any, ...]
 """The attribute names and list indices that lead from a model to one of its modules or variables."""

@@ -10,7 +10,7 @@ from dsv4_jax.checkpoint import names
 from dsv4_jax.layers.linear import Linear
 from dsv4_jax.layers.spec import Spec
 from dsv4_jax.model import Model
-from dsv4_jax.parallel.mesh import shard_params
+from dsv4_jax.parallel.sharding import shard_params
 from dsv4_jax.quant import formats
 from dsv4_jax.quant.numerics import MODES, RELEASE
 

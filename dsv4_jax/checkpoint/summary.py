@@ -14,8 +14,9 @@ from dsv4_jax.checkpoint.load import saved_numerics, was_saved_with_frozen_exper
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.checkpoint.survey import Survey
 from dsv4_jax.config.config import Config
-from dsv4_jax.model import Model, abstract, explain, make_spec
+from dsv4_jax.model import Model, abstract, explain
 from dsv4_jax.ops.dispatch import Choice
+from dsv4_jax.runtime.model_spec import make_spec
 
 _DECODE_REQUESTS = 16
 _PREFILL_TOKENS = 4096

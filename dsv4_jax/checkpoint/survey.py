@@ -16,8 +16,8 @@ from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import Frozen
-from dsv4_jax.layers.spec import Spec
 from dsv4_jax.model import Model, abstract
+from dsv4_jax.runtime.model_spec import ModelSpec
 
 _log = logging.getLogger("dsv4_jax")
 
@@ -43,7 +43,7 @@ class Survey:
         entries: for each variable of the checkpoint, the entry of its tensor, or of each expert's for a stack.
     """
 
-    def __init__(self, source: Source, spec: Spec) -> None:
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
         self._source = source
         config = _without_absent_mtp(spec.config, source)
         self._expected = _expected_tensors(names.release_layout(config).tensors, source.weight_map, config)

@@ -19,7 +19,7 @@ from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.names import Path
 from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.model import Model
-from dsv4_jax.parallel.mesh import spec_of
+from dsv4_jax.parallel.sharding import partition_spec
 from dsv4_jax.quant.formats import Packed, dequantize
 from dsv4_jax.runtime.offload import placement
 
@@ -86,7 +86,7 @@ class _Reader:
     def sharding(self, path: Path, shape: tuple[int, ...]) -> NamedSharding | None:
         if self._mesh is None:
             return None
-        return NamedSharding(self._mesh, spec_of(".".join(map(str, path)), shape, self._mesh.shape))
+        return NamedSharding(self._mesh, partition_spec(".".join(map(str, path)), shape, self._mesh.shape))
 
     def read(self, path: Path) -> Array:
         stack = self._entries[path]

@@ -12,7 +12,7 @@ from dsv4_jax.cli import options
 from dsv4_jax.planning.compiled import compiled_bytes
 from dsv4_jax.planning.estimate import estimate, host_bytes, least_offload
 from dsv4_jax.planning.job import Job
-from dsv4_jax.runtime.offload.placement import DEFAULT_HOST_LIMIT, HOST_LIMIT, host_limit_for
+from dsv4_jax.runtime.offload.placement import DEFAULT_HOST_LIMIT_GIB, HOST_LIMIT_VARIABLE, host_limit_for
 
 _GPU_BYTES = {"h100": 85e9, "h200": 150e9}
 _USABLE_SHARE = 0.95
@@ -84,6 +84,6 @@ def _verdict(job: Job, gpu: str, share: float) -> str:
     if job.offload:
         verdict += f"\nThe host holds {host_bytes(job) / 1e9:.2f} GB."
         limit = host_limit_for(host_bytes(job))
-        if limit > DEFAULT_HOST_LIMIT:
-            verdict += f" Set {HOST_LIMIT}={limit}."
+        if limit > DEFAULT_HOST_LIMIT_GIB:
+            verdict += f" Set {HOST_LIMIT_VARIABLE}={limit}."
     return verdict

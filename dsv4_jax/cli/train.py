@@ -116,7 +116,7 @@ def train(
     )
     recipe._check_batch(batch)
     device_mesh = options.mesh_of(mesh, coordinator, processes, process_id)
-    if offload is None and device_mesh is None and placement.apart():
+    if offload is None and device_mesh is None and placement.has_device_memory():
         offload = _offload_to_fit(Job(sizes, {}, mode, batch, length, frozen_experts, rank, accumulation))
 
     how = {"backend": backend, "frozen_experts": frozen_experts, "mesh": device_mesh, "offload": offload}

@@ -12,7 +12,6 @@ from dsv4_jax.config import spellings
 _PRESETS = ("tiny", "flash", "pro")
 _MAY_BE_ZERO = ("num_hash_layers", "num_nextn_predict_layers", "original_seq_len", "swiglu_limit")
 _RATIOS = (0, 4, 8, 16, 32, 64, 128)
-_CSA_RATIO = 4
 _MOST_MTP_LAYERS = 8
 _LARGEST_FILE = 10_000_000  # Bytes. A real config has a few thousand.
 
@@ -195,16 +194,6 @@ class Config:
         if self.eos_token_id is None:
             return ()
         return self.eos_token_id if isinstance(self.eos_token_id, tuple) else (self.eos_token_id,)
-
-    @property
-    def _reusing_layers(self) -> list[int]:
-        """The CSA layers that skip their indexer. The first never does, since it has no picks to reuse."""
-        if not self.use_index_cache:
-            return []
-        csa_layers = [i for i in range(self.num_hidden_layers) if self.compress_ratios[i] == _CSA_RATIO]
-        if self.index_topk_pattern is not None:
-            return [i for i in csa_layers[1:] if self.index_topk_pattern[i : i + 1] == "S"]
-        return [i for number, i in enumerate(csa_layers) if number % self.index_topk_freq]
 
     def _with_index_topk_freq(self, freq: int | None) -> "Config":
         """This config with one in `freq` indexers running, or as it is for None."""

@@ -23,15 +23,16 @@ from jaxtyping import ArrayLike, Int32
 
 from dsv4_jax import _checks
 from dsv4_jax.cache.kv_cache import PAGE
+from dsv4_jax.inference.drafters import mtp
 from dsv4_jax.inference.params import RequestParams, parse_stop, parse_stop_tokens
-from dsv4_jax.inference.plan import MOST_STEPS, Sizes
+from dsv4_jax.inference.plan import MAX_BURST, Sizes
 from dsv4_jax.inference.prompts import Limit, check_length, prompt_tokens
 from dsv4_jax.inference.request import RandomStream, Request
 from dsv4_jax.inference.runner import ModelRunner, choose_num_pages
 from dsv4_jax.inference.scheduler import Counters, RunningRequest, Scheduler, SchedulerOutput
-from dsv4_jax.inference.step import Results
-from dsv4_jax.model import Model, mtp_stack
-from dsv4_jax.parallel.processes import least
+from dsv4_jax.inference.step import StepResults
+from dsv4_jax.model import Model
+from dsv4_jax.parallel.processes import min_over_processes
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.vocabulary import TokenizerFiles
 
@@ -72,7 +73,7 @@ class _Launch:
     """A call of the device whose steps have not all been handed out."""
 
     scheduled: SchedulerOutput
-    results: Results
+    results: StepResults
     next_step: int = 0
 
 
@@ -158,7 +159,7 @@ class Engine:
             chunk=_checks.integer("chunk_tokens", chunk_tokens, 1, 65536),
             prefixes=_checks.integer("prefixes", prefixes, 0, 4096),
         )
-        burst = _checks.integer("burst", burst, 1, MOST_STEPS)
+        burst = _checks.integer("burst", burst, 1, MAX_BURST)
         num_pages = choose_num_pages(model, sizes, cache_tokens)
         self._max_len = Limit("max_len", sizes.max_len)
         self._cache_tokens = Limit("cache_tokens", num_pages * PAGE)
@@ -484,14 +485,12 @@ def checked_draft_tokens(model: Model, draft_tokens: int) -> int:
     """Returns `draft_tokens` as an int, or raises if the model cannot draft so many."""
     draft_tokens = _checks.integer("draft_tokens", draft_tokens, 0, _MAX_DRAFT_TOKENS)
     if draft_tokens:
-        mtp_stack(model)  # Raises if there is no MTP layer.
-        if model.config.compress_ratios[model.config.num_hidden_layers]:
-            raise ValueError("drafting needs an MTP layer without a compressor, as in the released models")
+        mtp.check(model)
     return draft_tokens
 
 
 def _shared_entropy(mesh: jax.sharding.Mesh | None) -> int:
     """A fresh random number that is the same in all processes of the mesh, which must all sample the same tokens."""
     # The processes exchange signed 32-bit integers.
-    high, low = (least(secrets.randbits(31), mesh) for _ in range(2))
+    high, low = (min_over_processes(secrets.randbits(31), mesh) for _ in range(2))
     return high << 31 | low

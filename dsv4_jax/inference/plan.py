@@ -19,7 +19,7 @@ from jaxtyping import Array, Int32
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.request import Request
 
-MOST_STEPS = 32
+MAX_BURST = 32
 """The most steps of one plan, and so the longest burst."""
 _MAX_CHUNKS = 16
 """The most prompts that one step prefills."""
@@ -51,6 +51,11 @@ class Sizes:
     def width(self) -> int:
         """The places of a decoding request in a step: its latest token and its drafts."""
         return 1 + self.drafts
+
+    @property
+    def slots(self) -> int:
+        """The sets of rings that the KV cache has."""
+        return self.requests + self.prefixes
 
     @property
     def prompts(self) -> int:
@@ -100,7 +105,7 @@ class Row[T: (int, Array)](NamedTuple):
     """How many tokens lie in the pages of a cached prefix, which the request must not write."""
     end: T
     """The most tokens that the KV cache holds of the request after the plan's steps."""
-    past: T
+    context_len: T
     """For a chunk, the tokens before it. How far a decoding request has come, only the device knows in time."""
     samples: T
     """For a chunk, 1 if it is its prompt's last, and so gives the first new token."""
@@ -122,7 +127,7 @@ def row_of(request: Request, slot: int, shared: int) -> Row[int]:
         rope_offset_start=params.rope_offset_start,
         shared=shared,
         end=0,
-        past=0,
+        context_len=0,
         samples=0,
     )
 

@@ -15,9 +15,10 @@ from dsv4_jax.inference import step
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.plan import Plan, Sizes
 from dsv4_jax.inference.scheduler import RingCopy, SchedulerOutput
+from dsv4_jax.inference.state import copy_rings, empty_state
 from dsv4_jax.model import Model
-from dsv4_jax.parallel.mesh import replicate
-from dsv4_jax.parallel.processes import least
+from dsv4_jax.parallel.processes import min_over_processes
+from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload import placement
 
 _NO_COPY = RingCopy(-1, -1)
@@ -26,7 +27,7 @@ _NO_COPY = RingCopy(-1, -1)
 class ModelRunner:
     """Runs what the scheduler plans.
 
-    Every launch donates the KV cache and the decode state. If one is interrupted, call `reset`.
+    Every launch donates `state`. If one is interrupted, call `reset`.
 
     Args:
         model: The model.
@@ -34,8 +35,7 @@ class ModelRunner:
         num_pages: The pages of the KV cache.
 
     Attributes:
-        kv_cache: The state of each layer.
-        decode_state: What each running request carries from step to step, besides the KV cache.
+        state: The KV cache, and what else each running request carries from step to step.
     """
 
     def __init__(self, model: Model, sizes: Sizes, num_pages: int) -> None:
@@ -46,7 +46,7 @@ class ModelRunner:
         self.weights, self._structure = _flatten(model)
         self._allocate()
 
-    def launch(self, scheduled: SchedulerOutput) -> step.Results:
+    def launch(self, scheduled: SchedulerOutput) -> step.StepResults:
         """Starts one call of the device, and does not wait for it. Returns its results, on their way to the host."""
         self._copy_rings(scheduled.restores)
         results = self._run(scheduled.plan)
@@ -54,9 +54,9 @@ class ModelRunner:
         return jax.copy_to_host_async(results)
 
     def reset(self) -> None:
-        """Replaces the KV cache and the decode state, which may have been donated, by empty ones."""
+        """Replaces the state, which may have been donated, by an empty one."""
         # A traceback may still refer to the old arrays, and the device may lack room for both.
-        for array in jax.tree.leaves((self.kv_cache, self.decode_state)):
+        for array in jax.tree.leaves(self.state):
             if not array.is_deleted():
                 array.delete()
         self._allocate()
@@ -95,8 +95,8 @@ class ModelRunner:
         return step.program_for(plan).lower(*self._arguments(plan))
 
     def _allocate(self) -> None:
-        empty = step.empty(self._spec, self.sizes, self._num_pages)
-        self.kv_cache, self.decode_state = placement.commit_to_devices(empty, self.weights)
+        empty = empty_state(self._spec, self.sizes, self._num_pages)
+        self.state = placement.commit_to_devices(empty, self.weights)
 
     def _runs_eagerly(self, plan: Plan) -> bool:
         """Prefill with offloaded experts runs layer by layer outside `jit`, so that copies overlap with kernels."""
@@ -104,19 +104,18 @@ class ModelRunner:
 
     def _arguments(self, plan: Plan) -> tuple[Any, ...]:
         device_plan = replicate(jax.tree.map(np.asarray, plan), self._spec.mesh)
-        return self._structure, self.sizes, self.weights, self.kv_cache, self.decode_state, device_plan
+        return self._structure, self.sizes, self.weights, self.state, device_plan
 
-    def _run(self, plan: Plan) -> step.Results:
-        program = step.layer_by_layer if self._runs_eagerly(plan) else step.program_for(plan)
-        self.kv_cache, self.decode_state, results = program(*self._arguments(plan))
+    def _run(self, plan: Plan) -> step.StepResults:
+        program = step.eager_step if self._runs_eagerly(plan) else step.program_for(plan)
+        self.state, results = program(*self._arguments(plan))
         return results
 
     def _copy_rings(self, copies: list[RingCopy]) -> None:
         if not copies:
             return
         padded = copies + [_NO_COPY] * (self.sizes.prompts - len(copies))  # One shape, so one compilation.
-        state = (self.kv_cache, self.decode_state)
-        self.kv_cache, self.decode_state = step.copy_rings(self.sizes, state, np.array(padded, np.int32).T)
+        self.state = copy_rings(self.sizes, self.state, np.array(padded, np.int32).T)
 
 
 def choose_num_pages(model: Model, sizes: Sizes, cache_tokens: int | None) -> int:
@@ -132,7 +131,7 @@ def choose_num_pages(model: Model, sizes: Sizes, cache_tokens: int | None) -> in
     """
 
     def cache_bytes(num_pages: int) -> int:
-        return _device.bytes_of(step.empty.eval_shape(model.spec, sizes, num_pages))
+        return _device.bytes_of(empty_state.eval_shape(model.spec, sizes, num_pages))
 
     pages_per_request = pages_for(sizes.max_len)
     if sizes.requests * pages_per_request * PAGE >= 2**31:
@@ -143,7 +142,7 @@ def choose_num_pages(model: Model, sizes: Sizes, cache_tokens: int | None) -> in
     if cache_tokens is None:
         budget = max(_device.free_memory() // 2 - ring_bytes, 1)
         # A model without compressed layers has pages of no size.
-        affordable = least(min(budget // max(page_bytes, 1), 2**30), model.spec.mesh)
+        affordable = min_over_processes(min(budget // max(page_bytes, 1), 2**30), model.spec.mesh)
         # Down to a power of two, so that the shapes do not follow the free memory.
         affordable = 2 ** affordable.bit_length() // 2
         num_pages = min(sizes.requests * pages_per_request, max(pages_per_request, affordable))

@@ -19,6 +19,14 @@ class Sampled(NamedTuple):
     """Under the model's own distribution: at temperature 1 and without `top_p`."""
 
 
+class SamplingParams(NamedTuple):
+    """How to sample from each row of logits."""
+
+    keys: PRNGKeyArray
+    temperature: Float32[Array, " b"]
+    top_p: Float32[Array, " b"]
+
+
 class _NucleusSearch(NamedTuple):
     candidates: Int[Array, " b"]
     any_rejected: Bool[Array, ""]
@@ -66,10 +74,9 @@ def sample(
     return Sampled(tokens.astype(jnp.int32), chosen - jnp.log(jnp.exp(shifted).sum(axis=1)))
 
 
-def sample_as_needed(
-    logits: Float32[Array, "b v"], keys: PRNGKeyArray, temperature: Float32[Array, " b"], top_p: Float32[Array, " b"]
-) -> Sampled:
+def sample_as_needed(logits: Float32[Array, "b v"], params: SamplingParams) -> Sampled:
     """As `sample`, but it pays for the noise, and for the nucleus, only if some row asks for them."""
+    keys, temperature, top_p = params
     greedy = functools.partial(sample, logits, keys, None, None)
     with_noise = functools.partial(sample, logits, keys, temperature, None)
     with_nucleus = functools.partial(sample, logits, keys, temperature, top_p)

@@ -103,7 +103,7 @@ class Scheduler:
         self.sizes = sizes
         self.burst = burst
         self.counters = counters
-        self.pages = PageAllocator(num_pages, prefix_slots=range(sizes.requests, sizes.requests + sizes.prefixes))
+        self.pages = PageAllocator(num_pages, prefix_slots=range(sizes.requests, sizes.slots))
         # Every unfinished request, in the order of arrival, with the hashes of its prompt's pages.
         self.requests: dict[Request, list[PageHash]] = {}
         # A queue from which any entry can be removed in constant time.
@@ -318,7 +318,7 @@ class Scheduler:
             running.num_prefilled = end
             samples = 0 if running.is_prefilling else 1
             running.steps_in_flight = samples
-            plan.prefill.rows[index] = running.row._replace(past=start, end=end, samples=samples)
+            plan.prefill.rows[index] = running.row._replace(context_len=start, end=end, samples=samples)
 
             next_tokens = np.append(running.prefill_tokens[start + 1 : end + 1], -1)[:chunk_len]
             plan.tokens[0, offset : offset + chunk_len] = running.prefill_tokens[start:end]

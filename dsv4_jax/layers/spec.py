@@ -2,18 +2,17 @@
 
 import dataclasses
 
-import jax
-
 from dsv4_jax.config.config import Config
 from dsv4_jax.quant.numerics import Numerics
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What every module is built from."""
+    """The choices that hold for all of a model's layers. `LayerSpec` has those that tell one layer from another."""
 
     config: Config
     numerics: Numerics
     backend: str
+    """Whether ops take their kernels: "auto", "pallas" or "xla"."""
     frozen_experts: bool = False
-    mesh: jax.sharding.Mesh | None = None
+    """Whether the routed experts stay packed, and so untrained, whatever the numerics."""

@@ -89,12 +89,12 @@ def _page_write(cached: Cached | None) -> CacheWrite | None:
 # The golden.
 
 
-@functools.partial(jax.jit, static_argnames="style")
-def golden(x: Inputs, cached: Cached | None, style: RowOptions) -> RowsOrStore:
+@functools.partial(jax.jit, static_argnames="options")
+def golden(x: Inputs, cached: Cached | None, options: RowOptions) -> RowsOrStore:
     """Returns a row for each group, by the equations at the top of this file."""
     values, shares = members(x, cached.ring if cached else None)
     pooled = (shares * values).sum(axis=1).astype(x.weight.dtype)
-    return _finish_golden(RawKV(pooled, x.weight, x.rotation), _page_write(cached), style)
+    return _finish_golden(RawKV(pooled, x.weight, x.rotation), _page_write(cached), options)
 
 
 class Members(NamedTuple):
@@ -124,10 +124,10 @@ def members(x: Inputs, ring: Store | None) -> Members:
     return Members(values, jax.nn.softmax(gates, axis=1))
 
 
-def _finish_golden(x: RawKV, into: CacheWrite | None, style: RowOptions) -> RowsOrStore:
-    rows = norm(x.rows, x.weight, style.eps)
-    finish = index_row if style.for_indexer else attention_row
-    rows = finish(rows, x.rotation, style.format)
+def _finish_golden(x: RawKV, into: CacheWrite | None, options: RowOptions) -> RowsOrStore:
+    rows = norm(x.rows, x.weight, options.eps)
+    finish = index_row if options.for_indexer else attention_row
+    rows = finish(rows, x.rotation, options.format)
     return rows if into is None else into.store.put(into.slots, rows)
 
 
@@ -155,17 +155,17 @@ _KERNEL_POOLINGS = (_Pooling(ratio=4, span=8), _Pooling(ratio=128, span=128))
 """Those that the kernel is tested for: CSA's and HCA's. The indexer has only the first."""
 
 
-def unsupported_reason(x: Inputs | RawKV, style: RowOptions) -> str | None:
+def unsupported_reason(x: Inputs | RawKV, options: RowOptions) -> str | None:
     """Returns why the kernel cannot take these arguments, or None if it can."""
     if x.weight.dtype != jnp.bfloat16:
         return f"the kernel makes rows of bfloat16, not {x.weight.dtype}"
-    width = 128 if style.for_indexer else 512
+    width = 128 if options.for_indexer else 512
     if len(x.weight) != width or x.rotation.dims != 64:
         return f"the kernel makes rows of {width} with 64 rotary dims, not {len(x.weight)} with {x.rotation.dims}"
     if isinstance(x, RawKV):
         return dispatch.unsupported_dtype(jnp.bfloat16, x.rows)
     pooling = _Pooling(len(x.ape), x.members.shape[1])
-    if pooling not in (_KERNEL_POOLINGS[:1] if style.for_indexer else _KERNEL_POOLINGS):
+    if pooling not in (_KERNEL_POOLINGS[:1] if options.for_indexer else _KERNEL_POOLINGS):
         return f"the kernel takes ratio 4 with overlap and, for attention, 128 without; not ratio {pooling.ratio}"
     return dispatch.unsupported_dtype(jnp.float32, x.values, x.gates, x.ape, what="values, gates and ape")
 
@@ -173,16 +173,16 @@ def unsupported_reason(x: Inputs | RawKV, style: RowOptions) -> str | None:
 # The kernel.
 
 
-def kernel(x: Inputs, cached: Cached | None, style: RowOptions) -> RowsOrStore:
+def kernel(x: Inputs, cached: Cached | None, options: RowOptions) -> RowsOrStore:
     """Returns what `golden` does."""
     from pallas_kernels.compressor import PoolingInputs
 
     groups = PoolingInputs(x.values, x.gates, cached.ring.plain if cached else None, x.members, x.ape)
-    return _launch(groups, x.weight, x.rotation, _page_write(cached), style)
+    return _launch(groups, x.weight, x.rotation, _page_write(cached), options)
 
 
-def _finish_kernel(x: RawKV, into: CacheWrite | None, style: RowOptions) -> RowsOrStore:
-    return _launch(x.rows, x.weight, x.rotation, into, style)
+def _finish_kernel(x: RawKV, into: CacheWrite | None, options: RowOptions) -> RowsOrStore:
+    return _launch(x.rows, x.weight, x.rotation, into, options)
 
 
 def _launch(
@@ -190,49 +190,51 @@ def _launch(
     weight: Float[Array, " d"],
     rotation: Rotation,
     into: CacheWrite | None,
-    style: RowOptions,
+    options: RowOptions,
 ) -> RowsOrStore:
     from pallas_kernels.compressor import compress, compress_into_pages
 
-    released_format = MXFP4 if style.for_indexer else FP8_ROWS
-    if style.format != released_format:  # The kernel knows no other, so XLA rounds its rows.
-        rows = compress(source, weight, rotation, style.eps, quantize=False)
-        return fake_quantize(rows, style.format) if into is None else into.store.put(into.slots, rows)
+    released_format = MXFP4 if options.for_indexer else FP8_ROWS
+    if options.format != released_format:  # The kernel knows no other, so XLA rounds its rows.
+        rows = compress(source, weight, rotation, options.eps, quantize=False)
+        return fake_quantize(rows, options.format) if into is None else into.store.put(into.slots, rows)
     if into is None:
-        return compress(source, weight, rotation, style.eps)
+        return compress(source, weight, rotation, options.eps)
     parts, structure = jax.tree.flatten(into.store)
-    return jax.tree.unflatten(structure, compress_into_pages(source, weight, rotation, style.eps, parts, into.slots))
+    return jax.tree.unflatten(structure, compress_into_pages(source, weight, rotation, options.eps, parts, into.slots))
 
 
 # The ops.
 
 
-def compress(x: Inputs, cached: Cached | None, style: RowOptions, backend: str) -> Any:
+def compress(x: Inputs, cached: Cached | None, options: RowOptions, backend: str) -> Any:
     """Pools and finishes a row for each group.
 
     Args:
         x: The projected tokens, the groups, and the weights.
         cached: The cache that earlier members come from and the rows go to, or None.
-        style: How the rows are finished.
+        options: How the rows are finished.
         backend: One of `dispatch.BACKENDS`.
 
     Returns:
         The rows, [groups, d]; or with a cache, its pages with the rows written.
     """
-    return dispatch.run("compressor", backend, unsupported_reason(x, style), kernel, golden, x, cached, style=style)
+    return dispatch.run(
+        "compressor", backend, unsupported_reason(x, options), kernel, golden, x, cached, options=options
+    )
 
 
-def norm_rope_quantize(x: RawKV, into: CacheWrite | None, style: RowOptions, backend: str) -> Any:
+def norm_rope_quantize(x: RawKV, into: CacheWrite | None, options: RowOptions, backend: str) -> Any:
     """Does what `compress` does after pooling, which is all that the sliding window's rows need.
 
     Args:
         x: The projected tokens, the norm's weight, and the angles.
         into: Where in the cache the rows go, or None.
-        style: How the rows are finished.
+        options: How the rows are finished.
         backend: One of `dispatch.BACKENDS`.
 
     Returns:
         The rows, [t, d]; or with `into`, its store with the rows written.
     """
-    reason = unsupported_reason(x, style)
-    return dispatch.run("compressor", backend, reason, _finish_kernel, _finish_golden, x, into, style=style)
+    reason = unsupported_reason(x, options)
+    return dispatch.run("compressor", backend, reason, _finish_kernel, _finish_golden, x, into, options=options)

@@ -137,18 +137,20 @@ def _choose_scorer(q: Queries, weights: Weights, keys: KVView, format: Format | 
     if format is None or format.fnuz:  # Hopper has no FNUZ, so these are multiplied in bfloat16.
         return _Scorer(shared.shared_scores, q, weights, (whole(rows), jnp.ones(len(rows), jnp.float32)))
 
-    if format == MXFP4 and isinstance(rows, Paged) and keys.is_best_read_packed:  # As in decode.
-        assert rows.page == scoring.PAGE and rows.store.codes is not None and rows.store.scales is not None
-        return _Scorer(paged.paged_scores, q, weights, (rows.store.codes, rows.store.scales, rows.table))
+    # The kernels walk pages of the size that ratio 4 gives. Any others are gathered first.
+    pages = rows if isinstance(rows, Paged) and rows.page == scoring.PAGE else None
+    if format == MXFP4 and pages is not None and keys.is_best_read_packed:  # As in decode.
+        assert pages.store.codes is not None and pages.store.scales is not None
+        return _Scorer(paged.paged_scores, q, weights, (pages.store.codes, pages.store.scales, pages.table))
 
     # The others are multiplied in FP8. A query's scale is positive, so it passes through the ReLU into its weight.
     fp8_q = _as_fp8(q, format)
     weights *= fp8_q.scales
-    if format == FP8_ACTIVATIONS and isinstance(rows, Paged):  # The pages hold FP8 already.
-        scales_by_page = cast(Array, rows.store.scales).reshape(-1, rows.page, SCALES_PER_WORD)
-        scales = powers(gather(scales_by_page, rows.table)[..., 0].ravel())
-        score = functools.partial(shared.shared_scores, page_table=rows.table, far_apart=keys.is_best_read_packed)
-        return _Scorer(score, fp8_q.codes, weights, (cast(Array, rows.store.codes), scales))
+    if format == FP8_ACTIVATIONS and pages is not None:  # The pages hold FP8 already.
+        scales_by_page = cast(Array, pages.store.scales).reshape(-1, pages.page, SCALES_PER_WORD)
+        scales = powers(gather(scales_by_page, pages.table)[..., 0].ravel())
+        score = functools.partial(shared.shared_scores, page_table=pages.table, far_apart=keys.is_best_read_packed)
+        return _Scorer(score, fp8_q.codes, weights, (cast(Array, pages.store.codes), scales))
     return _Scorer(shared.shared_scores, fp8_q.codes, weights, _as_fp8(whole(rows), format))
 
 

@@ -1,89 +1,123 @@
-"""Runs model code on each device's share. Without a mesh, or on an axis of one device, each exchange does nothing."""
+"""`shard_map`, and the collectives for code inside it.
+
+Each collective takes the mesh axes that it runs over. Outside `per_device`, or over axes of one device, it does
+nothing, so the same model code runs with and without a mesh.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Int, Shaped
 
-from dsv4_jax.parallel.mesh import AXES, DATA, TOKENS, specs_of
+from dsv4_jax.parallel.mesh import AXES, DATA, TOKENS
+from dsv4_jax.parallel.sharding import partition_specs
 
-_sizes = jax.make_user_context((1,) * len(AXES))
+_mesh_shape = jax.make_user_context((1,) * len(AXES))
+"""That of the `per_device` call which is being traced. As a user context, it is part of every `jit`'s cache key."""
 
 
-def per_device(mesh: Mesh | None, function: Callable[..., Any], weights: Any, split: Any, whole: Any = None) -> Any:
-    """`function(weights, split, whole)`, which returns such a pair as `split` and `whole`.
+def per_device[W, S, R, Result](
+    mesh: Mesh | None, function: Callable[[W, S, R], Result], weights: W, sharded: S, replicated: R = None
+) -> Result:
+    """Runs `function(weights, sharded, replicated)` on each device's share of the tokens.
 
-    The arrays of `split` are one device's after another's, and those of `whole` are the same on all. The weights
-    keep their split by experts and by heads.
+    Args:
+        mesh: with None, the function is simply called.
+        function: returns a pair, whose first part is split by token and whose second is the same on all devices.
+        weights: a module. Its matrices are gathered over `DATA`, and stay split by expert and by head.
+        sharded: arrays whose first axis holds one device's entries after another's.
+        replicated: arrays that all devices hold whole.
+
+    Returns:
+        The pair, for all devices together.
     """
     if mesh is None:
-        return function(weights, split, whole)
-    specs, kinds = specs_of(weights, mesh.shape), (PartitionSpec(TOKENS), PartitionSpec())
+        return function(weights, sharded, replicated)
+    weight_specs = partition_specs(weights, mesh.shape)
 
-    def gathered(x: Array, spec: PartitionSpec) -> Array:
-        return next((all_gather(x, DATA, axis=i) for i, axes in enumerate(spec) if DATA in jax.tree.leaves(axes)), x)
+    def on_device(weights: W, sharded: S, replicated: R) -> Result:
+        with _mesh_shape(tuple(mesh.shape.values())):
+            return function(jax.tree.map(_gather_fsdp, weights, weight_specs), sharded, replicated)
 
-    def local(weights: Any, split: Any, whole: Any) -> Any:
-        with _sizes(tuple(mesh.shape.values())):
-            return function(jax.tree.map(gathered, weights, specs), split, whole)
-
-    return jax.shard_map(local, mesh=mesh, in_specs=(specs, *kinds), out_specs=kinds, check_vma=False)(
-        weights, split, whole
+    by_token = PartitionSpec(TOKENS)
+    whole = PartitionSpec()
+    mapped = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(weight_specs, by_token, whole), out_specs=(by_token, whole), check_vma=False
     )
+    return mapped(weights, sharded, replicated)
 
 
-def _live(axes: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(axis for axis in axes if _sizes.value[AXES.index(axis)] > 1)
+def _gather_fsdp(weight: Array, spec: PartitionSpec) -> Array:
+    for axis, mesh_axes in enumerate(spec):
+        if DATA in jax.tree.leaves(mesh_axes):
+            return all_gather(weight, DATA, axis=axis)
+    return weight
+
+
+def _split_axes(axes: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of `axes` that have more than one device."""
+    return tuple(axis for axis in axes if _mesh_shape.value[AXES.index(axis)] > 1)
 
 
 def axis_size(*axes: str) -> int:
-    return lax.axis_size(live) if (live := _live(axes)) else 1
+    axes = _split_axes(axes)
+    return lax.axis_size(axes) if axes else 1
 
 
-def axis_index(*axes: str) -> Any:
-    return lax.axis_index(live) if (live := _live(axes)) else 0
+def axis_index(*axes: str) -> Int[Array, ""] | int:
+    axes = _split_axes(axes)
+    return lax.axis_index(axes) if axes else 0
 
 
 def psum[T](x: T, *axes: str) -> T:
-    return lax.psum(x, live) if (live := _live(axes)) else x
+    axes = _split_axes(axes)
+    return lax.psum(x, axes) if axes else x
 
 
 def pmax(x: Array, *axes: str) -> Array:
-    """Has no gradient across devices."""
-    return lax.pmax(lax.stop_gradient(x), live) if (live := _live(axes)) else x
+    """Across devices, the result has no gradient."""
+    axes = _split_axes(axes)
+    return lax.pmax(lax.stop_gradient(x), axes) if axes else x
 
 
 def agreed(x: Array, *axes: str) -> Array:
-    """One value for all devices, of state that each has updated from its own tokens: floats' mean, or else as it is."""
-    live = _live(axes)
-    return lax.pmean(x, live) if live and jnp.issubdtype(x.dtype, jnp.floating) else x
+    """Makes one value of a module's state, which each device has updated from its own tokens.
+
+    Floats are averaged. Anything else, such as a count of calls, is taken to be the same on all devices.
+    """
+    axes = _split_axes(axes)
+    return lax.pmean(x, axes) if axes and jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def all_gather(x: Array, *axes: str, axis: int = 0) -> Array:
-    if not (live := _live(axes)):
+    """Concatenates all devices' arrays along `axis`."""
+    axes = _split_axes(axes)
+    if not axes:
         return x
     if x.dtype.itemsize == 1:  # Collectives do not know every type of FP8.
-        return lax.all_gather(x.view(jnp.uint8), live, axis=axis, tiled=True).view(x.dtype)
-    return lax.all_gather(x, live, axis=axis, tiled=True)
+        return lax.all_gather(x.view(jnp.uint8), axes, axis=axis, tiled=True).view(x.dtype)
+    return lax.all_gather(x, axes, axis=axis, tiled=True)
 
 
 def psum_scatter(x: Array, *axes: str) -> Array:
-    """The sum over devices, of the rows that `gather` took from this one."""
-    return lax.psum_scatter(x, live, tiled=True) if (live := _live(axes)) else x
+    """Sums over devices, and keeps the rows that `all_gather` took from this one."""
+    axes = _split_axes(axes)
+    return lax.psum_scatter(x, axes, tiled=True) if axes else x
 
 
 def local_slice(x: Shaped[Array, "t ..."], *axes: str) -> Shaped[Array, "share ..."]:
-    """This device's run of rows that all hold, filled up with zeros."""
-    x = jnp.pad(x, [(0, -len(x) % axis_size(*axes))] + [(0, 0)] * (x.ndim - 1))
-    return x.reshape(axis_size(*axes), -1, *x.shape[1:])[axis_index(*axes)]
+    """This device's share of rows that all devices hold. The last shares are padded with zeros."""
+    devices = axis_size(*axes)
+    padded = jnp.pad(x, [(0, -len(x) % devices)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(devices, -1, *x.shape[1:])[axis_index(*axes)]
 
 
-def preceding_rows(x: Shaped[Array, "t d"], rows: int, *axes: str) -> Shaped[Array, "rows d"]:
-    """So many rows before this device's, from as many devices as that takes. Before the first they are zeros."""
-    sent = min(rows, len(x))
-    tails = jnp.pad(all_gather(x[len(x) - sent :], *axes), ((rows, 0), (0, 0)))
-    return lax.dynamic_slice_in_dim(tails, axis_index(*axes) * sent, rows)
+def preceding_rows(x: Shaped[Array, "t d"], num_rows: int, *axes: str) -> Shaped[Array, "num_rows d"]:
+    """The rows just before this device's, from as many devices as that takes. Before the first device are zeros."""
+    num_sent = min(num_rows, len(x))
+    tails = all_gather(x[len(x) - num_sent :], *axes)
+    padded = jnp.pad(tails, ((num_rows, 0), (0, 0)))
+    return lax.dynamic_slice_in_dim(padded, axis_index(*axes) * num_sent, num_rows)

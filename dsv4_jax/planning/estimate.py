@@ -11,7 +11,8 @@ from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.config.layer_spec import layer_specs
 from dsv4_jax.model import Model
 from dsv4_jax.ops.indexer import SCORE_BYTES
-from dsv4_jax.parallel.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, bytes_each, size_of
+from dsv4_jax.parallel.mesh import CONTEXT, DATA, EXPERT, ROWS, TENSOR, TOKENS, size_of
+from dsv4_jax.parallel.sharding import bytes_per_device
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload import placement
 
@@ -28,16 +29,16 @@ _LAYER_INPUTS_PER_LOSS = 3
 def estimate(job: Job) -> dict[str, int]:
     """Returns the bytes on each device: `weights`, then `cache` or `optimizer`, and `step`."""
     model = job.model()
-    parts = {"weights": bytes_each(model, job.axes)}
+    parts = {"weights": bytes_per_device(model, job.axes)}
     if job.mode == "generate":
         parts["cache"] = _device.bytes_of(job.cache(model))  # Every device holds all of it.
         parts["step"] = _generation_step_bytes(job, model)
     else:
         state = job.state(model)
-        parts["optimizer"] = bytes_each((state._masters, state._optimizers), job.axes)
-        parts["step"] = _training_step_bytes(job, model, bytes_each(state._masters, job.axes))
+        parts["optimizer"] = bytes_per_device((state._masters, state._optimizers), job.axes)
+        parts["step"] = _training_step_bytes(job, model, bytes_per_device(state._masters, job.axes))
     parts["weights"] -= host_bytes(job)
-    parts["step"] += min(job.offload, placement.ON_THEIR_WAY) * placement.layer_bytes(job.config)
+    parts["step"] += min(job.offload, placement.LAYERS_IN_FLIGHT) * placement.layer_bytes(job.config)
     return parts
 
 
@@ -56,12 +57,12 @@ def least_offload(job: Job, memory: float) -> int:
     Returns:
         The least number with which it fits. That is 0 if it fits as it is, and also if no number would help.
     """
-    if job.devices > 1 or not placement.possible(job.spec()):
+    if job.devices > 1 or not placement.can_offload(job.spec()):
         return 0
     excess = sum(estimate(job).values()) - memory
     if excess <= 0:
         return 0
-    layers = math.ceil(excess / placement.layer_bytes(job.config)) + placement.ON_THEIR_WAY
+    layers = math.ceil(excess / placement.layer_bytes(job.config)) + placement.LAYERS_IN_FLIGHT
     return layers if layers <= len(job.config.compress_ratios) else 0
 
 
@@ -117,4 +118,4 @@ def _gathered_layer_bytes(job: Job, model: Model) -> int:
     """The data axis splits the weights, so a device gathers one layer at a time: at most the largest."""
     if job.axes[DATA] == 1:
         return 0
-    return max(bytes_each(layer, job.axes | {DATA: 1}) for layer in model.layers)
+    return max(bytes_per_device(layer, job.axes | {DATA: 1}) for layer in model.layers)

@@ -5,18 +5,17 @@ import math
 
 import jax
 from flax import nnx
-from jaxtyping import PyTree
 
 from dsv4_jax import _checks
 from dsv4_jax.config.config import Config
-from dsv4_jax.inference import step
 from dsv4_jax.inference.engine import CHUNK_TOKENS, PREFIXES
 from dsv4_jax.inference.pages import pages_for
 from dsv4_jax.inference.plan import Sizes
-from dsv4_jax.layers.spec import Spec
-from dsv4_jax.model import Model, abstract, make_spec
+from dsv4_jax.inference.state import EngineState, empty_state
+from dsv4_jax.model import Model, abstract
 from dsv4_jax.parallel.mesh import AXES, check_sizes
-from dsv4_jax.runtime.offload.placement import spread_evenly
+from dsv4_jax.runtime.model_spec import ModelSpec, make_spec
+from dsv4_jax.runtime.offload.placement import offloaded_layers
 from dsv4_jax.training.lora import add_lora
 from dsv4_jax.training.recipe import MODES, Recipe
 from dsv4_jax.training.step import TrainState
@@ -51,7 +50,7 @@ class Job:
         check_sizes(self.axes, self.config)
         if self.offload and self.devices > 1:
             raise ValueError("--offload is for one GPU, with no --mesh")
-        spread_evenly(self.spec(), self.offload)  # Refuses a number that the model cannot offload.
+        offloaded_layers(self.spec(), self.offload)  # Refuses a number that the model cannot offload.
 
     @property
     def devices(self) -> int:
@@ -63,7 +62,7 @@ class Job:
         """The limits of an engine for this job, with the defaults for all else."""
         return Sizes(requests=self.batch, max_len=self.length, drafts=0, chunk=CHUNK_TOKENS, prefixes=PREFIXES)
 
-    def spec(self, mesh: jax.sharding.Mesh | None = None) -> Spec:
+    def spec(self, mesh: jax.sharding.Mesh | None = None) -> ModelSpec:
         """Returns what the job's model is built from."""
         numerics = "release" if self.mode == "generate" else MODES[self.mode]
         return make_spec(self.config, numerics, "auto", mesh, self.frozen_experts, None)
@@ -75,9 +74,9 @@ class Job:
             return model
         return jax.eval_shape(lambda model: add_lora(model, self.rank, rngs=nnx.Rngs(0)), model)
 
-    def cache(self, model: Model) -> PyTree:
+    def cache(self, model: Model) -> EngineState:
         """Returns an engine's KV cache and decode state, with room for every request at its full length."""
-        return step.empty.eval_shape(model.spec, self.engine, self.batch * pages_for(self.length))
+        return empty_state.eval_shape(model.spec, self.engine, self.batch * pages_for(self.length))
 
     def state(self, model: Model) -> TrainState:
         """Returns the state that training keeps from step to step."""

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from dsv4_jax import _device
 from dsv4_jax.ops.attention import deterministic
-from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload.placement import host_bytes
 from dsv4_jax.training import validation
 from dsv4_jax.training.data.dataset import Dataset

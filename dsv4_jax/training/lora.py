@@ -22,8 +22,8 @@ from dsv4_jax.layers.linear import Adaptable, Adapter, Frozen, Linear, normal
 from dsv4_jax.layers.module import Module
 from dsv4_jax.model import Model
 from dsv4_jax.ops.common import einsum
-from dsv4_jax.parallel.mesh import shard_params
 from dsv4_jax.parallel.processes import on_host, writing
+from dsv4_jax.parallel.sharding import shard_params
 from dsv4_jax.quant import formats
 from dsv4_jax.training import parameters
 

@@ -1,8 +1,8 @@
-"""A model's variables as a flat dictionary, and back."""
+"""A model's variables as a flat dictionary by attribute path, and back."""
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -13,46 +13,61 @@ from dsv4_jax.layers.linear import Adapter
 from dsv4_jax.model import Model
 
 Values = dict[str, Array]
+"""Arrays by the dotted attribute paths of their variables, such as "layers.0.attn.wq_a.lora.b"."""
 
 
 def key(path: names.Path) -> str:
+    """The dotted form of an attribute path."""
     return ".".join(map(str, path))
 
 
+class _Place(NamedTuple):
+    """Where a variable is among a model's leaves."""
+
+    variable_type: type
+    leaf_index: Any
+    """An integer, or a pytree of them if the variable holds one."""
+
+
 @functools.lru_cache(64)
-def _places(structure: Any) -> dict[str, tuple[type, Any]]:
-    """Each variable's kind, and its place among the leaves. A walk of a deep model takes a quarter second."""
+def _places(structure: Any) -> dict[str, _Place]:
+    """It is cached because a walk of a deep model takes a quarter of a second."""
     numbered = structure.unflatten(range(structure.num_leaves))
-    return {key(path): (type(variable), variable.get_value()) for path, variable in names.variables(numbered)}
+    return {key(path): _Place(type(variable), variable.get_value()) for path, variable in names.variables(numbered)}
 
 
-class Flat[M: nnx.Module]:
-    """For several uses of one model, which is slow to flatten."""
+class FlatModel[M: nnx.Module]:
+    """A model that is flattened once, for several calls of `values` and `replaced`."""
 
     def __init__(self, model: M) -> None:
         self._leaves, self._structure = jax.tree.flatten(model)
         self._places = _places(self._structure)
 
-    def values(self, kind: type = nnx.Param) -> Values:
-        own = {name: place for name, (variable, place) in self._places.items() if issubclass(variable, kind)}
-        return dict(zip(own, jax.tree.map(self._leaves.__getitem__, list(own.values())), strict=True))
+    def values(self, variable_type: type = nnx.Param) -> Values:
+        """The values of all variables of this type."""
+        return {
+            name: jax.tree.map(lambda index: self._leaves[index], place.leaf_index)
+            for name, place in self._places.items()
+            if issubclass(place.variable_type, variable_type)
+        }
 
-    def replaced(self, new: Mapping[str, Any]) -> M:
-        """A copy with `new` values, in the types of the old ones."""
+    def replaced(self, new_values: Mapping[str, Array]) -> M:
+        """A copy of the model with these values, each cast to the type of the value that it replaces."""
         leaves = list(self._leaves)
-        for name, (_, place) in self._places.items():
-            if name in new:
-                dtype = leaves[place].dtype
-                leaves[place] = new[name] if new[name].dtype == dtype else new[name].astype(dtype)
+        for name, place in self._places.items():
+            if name in new_values:
+                value = new_values[name]
+                dtype = leaves[place.leaf_index].dtype
+                leaves[place.leaf_index] = value if value.dtype == dtype else value.astype(dtype)
         return self._structure.unflatten(leaves)
 
 
-def values(model: nnx.Module, kind: type = nnx.Param) -> Values:
-    return Flat(model).values(kind)
+def values(model: nnx.Module, variable_type: type = nnx.Param) -> Values:
+    return FlatModel(model).values(variable_type)
 
 
-def replaced[M: nnx.Module](model: M, new: Mapping[str, Any]) -> M:
-    return Flat(model).replaced(new)
+def replaced[M: nnx.Module](model: M, new_values: Mapping[str, Array]) -> M:
+    return FlatModel(model).replaced(new_values)
 
 
 def adapters(model: Model) -> list[Adapter]:
@@ -60,5 +75,5 @@ def adapters(model: Model) -> list[Adapter]:
 
 
 def copy(model: Model) -> Model:
-    """New modules and variables, with the same arrays."""
+    """A model with new modules and variables, which share their arrays with those of `model`."""
     return jax.tree.map(lambda array: array, model)

@@ -61,7 +61,7 @@ class StopSignals:
 
     def agreed(self) -> int:
         """The number of a signal that any process has received, or 0. All must call this, and get the same answer."""
-        return -processes.least(-self._received, self._mesh)
+        return -processes.min_over_processes(-self._received, self._mesh)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         is_repeated = self._received and time.monotonic() - self._received_at > _ECHO_SECONDS

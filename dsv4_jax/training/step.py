@@ -12,13 +12,14 @@ from jaxtyping import Array, ArrayLike, Float32, Int, Int32
 from dsv4_jax import _checks, _device
 from dsv4_jax.context.module_state import StateUpdates
 from dsv4_jax.model import Model
-from dsv4_jax.parallel import mesh as meshes
+from dsv4_jax.parallel import sharding
+from dsv4_jax.parallel.mesh import axis_sizes
 from dsv4_jax.runtime.offload import placement
 from dsv4_jax.training import optimizer, parameters
 from dsv4_jax.training.losses import balance
 from dsv4_jax.training.losses.batch import TrainingBatch
 from dsv4_jax.training.losses.objective import Losses, Metrics, weighted_loss
-from dsv4_jax.training.parameters import Flat, Values
+from dsv4_jax.training.parameters import FlatModel, Values
 from dsv4_jax.training.recipe import Recipe
 
 _PARAMETER_GROUPS = ("indexer", "rest")
@@ -64,13 +65,13 @@ class TrainState:
             masters = {name: jnp.array(value, jnp.float32) for name, value in values.items()}
             direction = optimizer.direction(recipe.weight_decay)
             optimizers = {group: direction.init(_in_group(masters, group)) for group in _PARAMETER_GROUPS}
-            return meshes.shard_params(_OptimizerState(masters, optimizers), mesh)
+            return sharding.shard_params(_OptimizerState(masters, optimizers), mesh)
 
         values = parameters.values(model)
         if not _checks.tracing():
-            size = meshes.bytes_each(jax.eval_shape(start, values), meshes.sizes_of(mesh))
+            size = sharding.bytes_per_device(jax.eval_shape(start, values), axis_sizes(mesh))
             _device.fits_device("the optimizer", size, "use LoRA or frozen_experts, or take fewer layers")
-        state = TrainState(model, recipe, meshes.replicate(jnp.int32(0), mesh), *jax.jit(start)(values))
+        state = TrainState(model, recipe, sharding.replicate(jnp.int32(0), mesh), *jax.jit(start)(values))
         return placement.commit_to_devices(state, model)
 
     def advance(
@@ -95,7 +96,7 @@ class TrainState:
         batch = TrainingBatch.checked(self.model, tokens, segment_ids, mask)
         old = _OptimizerState(self._masters, self._optimizers)
         update, metrics = _compiled_step(self.model, self.recipe, self.step, old, batch, stage)
-        return _next_state(self, Flat(self.model), update), metrics
+        return _next_state(self, FlatModel(self.model), update), metrics
 
 
 def train_step(
@@ -122,10 +123,10 @@ def train_step(
     if not isinstance(state, TrainState):
         raise ValueError(f"expected a TrainState, got {type(state).__name__}: use TrainState.create(model)")
     batch = TrainingBatch.checked(state.model, tokens, segment_ids, mask)
-    flat = Flat(state.model)
+    flat = FlatModel(state.model)
     update, metrics = _step(state, flat, batch, stage)
     mesh = state.model.spec.mesh
-    return meshes.shard_params(_next_state(state, flat, update), mesh), meshes.replicate(metrics, mesh)
+    return sharding.shard_params(_next_state(state, flat, update), mesh), sharding.replicate(metrics, mesh)
 
 
 def biases(model: Model) -> dict[str, int]:
@@ -158,7 +159,7 @@ class _Gradients(NamedTuple):
     losses: Losses
 
 
-def _next_state(state: TrainState, flat: Flat[Model], update: _Update) -> TrainState:
+def _next_state(state: TrainState, flat: FlatModel[Model], update: _Update) -> TrainState:
     return TrainState(flat.replaced(update.variables), state.recipe, state.step + 1, *update.optimizer_state)
 
 
@@ -167,11 +168,11 @@ def _compiled_step(
     model: Model, recipe: Recipe, step: Int32[Array, ""], old: _OptimizerState, batch: TrainingBatch, stage: str
 ) -> tuple[_Update, Metrics]:
     """Returns only what changes, as `jit` would copy any frozen weight that it returned."""
-    update, metrics = _step(TrainState(model, recipe, step, *old), Flat(model), batch, stage)
-    return meshes.shard_params(update, model.spec.mesh), meshes.replicate(metrics, model.spec.mesh)
+    update, metrics = _step(TrainState(model, recipe, step, *old), FlatModel(model), batch, stage)
+    return sharding.shard_params(update, model.spec.mesh), sharding.replicate(metrics, model.spec.mesh)
 
 
-def _step(state: TrainState, flat: Flat[Model], batch: TrainingBatch, stage: str) -> tuple[_Update, Metrics]:
+def _step(state: TrainState, flat: FlatModel[Model], batch: TrainingBatch, stage: str) -> tuple[_Update, Metrics]:
     groups = ("indexer",) if stage == "warmup" else _PARAMETER_GROUPS
     variables = flat.values(object)
     trained = {name: variables[name] for group in groups for name in _in_group(state._masters, group)}
@@ -226,7 +227,7 @@ def _optimize(
 
 
 def _accumulated_gradients(
-    state: TrainState, flat: Flat[Model], trained: Values, batch: TrainingBatch, stage: str
+    state: TrainState, flat: FlatModel[Model], trained: Values, batch: TrainingBatch, stage: str
 ) -> _Gradients:
     """The gradients and losses of the micro-batches, each weighted by its tokens, and summed in float32."""
     recipe = state.recipe

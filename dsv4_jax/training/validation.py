@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from dsv4_jax.model import Model
-from dsv4_jax.parallel.mesh import replicate
+from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload.placement import host_bytes
 from dsv4_jax.training.data.dataset import Dataset
 from dsv4_jax.training.losses.objective import evaluate

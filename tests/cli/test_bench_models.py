@@ -8,7 +8,7 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax.bench import latency, roofline, startup, whole
 from dsv4_jax.cache.kv_cache import PAGE
-from dsv4_jax.runtime.offload import placement as offload
+from dsv4_jax.runtime.offload import placement
 from tests.training import small
 
 CONFIG = dataclasses.replace(small.CONFIG, num_nextn_predict_layers=0)
@@ -21,22 +21,22 @@ def test_the_least_cache_grows_by_a_row_and_a_key_for_each_group():
 
 @pytest.mark.slow
 def test_prefill_decode_and_loading(monkeypatch):
-    monkeypatch.setattr(latency, "_CHUNK", 63)
+    monkeypatch.setattr(latency, "_CHUNK_TOKENS", 63)
     model, k = dsv4.Model(CONFIG, rngs=nnx.Rngs(0)), CONFIG.num_experts_per_tok
     assert latency.prefill(model, 128)["experts_hit"] == [CONFIG.n_routed_experts]
     assert latency.decode(model, 1, 100)["experts_hit"] == [k]
     sizes = latency.long_prompts(model, (100,))["100 tokens"]
     assert sizes["least_cache_bytes"] <= sizes["cache_bytes"]
-    assert startup.loading(model)["bytes"] > offload.layer_bytes(CONFIG)
+    assert startup.loading(model)["bytes"] > placement.layer_bytes(CONFIG)
 
 
 @pytest.mark.slow
 def test_a_whole_model_with_experts_on_the_host(monkeypatch):
-    monkeypatch.setattr(latency, "_CHUNK", 63)
-    for module, name in (offload, "overflow"), (whole, "least_offload"):
+    monkeypatch.setattr(latency, "_CHUNK_TOKENS", 63)
+    for module, name in (placement, "_default_count"), (whole, "least_offload"):
         monkeypatch.setattr(module, name, lambda *_: 1)
     generated, trained = whole.generation(CONFIG, 60), whole.lora(CONFIG, 60)
-    assert generated["host_bytes"] == trained["host_bytes"] == offload.layer_bytes(CONFIG)
+    assert generated["host_bytes"] == trained["host_bytes"] == placement.layer_bytes(CONFIG)
     share = generated["decode"]["link_seconds"] / generated["prefill"]["link_seconds"]
     assert share == pytest.approx(CONFIG.num_experts_per_tok / CONFIG.n_routed_experts, rel=1e-2)
     assert trained["cross_entropy"][-1] < trained["cross_entropy"][0]

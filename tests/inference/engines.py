@@ -36,8 +36,9 @@ def engine_of(numerics="exact"):
         return jnp.full_like(x, jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else np.uint8(255).astype(x.dtype))
 
     runner = engine.runner
-    runner.kv_cache = jax.tree.map(poison, runner.kv_cache)
-    runner.decode_state = runner.decode_state._replace(drafter=jax.tree.map(poison, runner.decode_state.drafter))
+    kv_cache, decode_state = runner.state
+    decode_state = decode_state._replace(drafter=jax.tree.map(poison, decode_state.drafter))
+    runner.state = runner.state._replace(kv_cache=jax.tree.map(poison, kv_cache), decode_state=decode_state)
     return engine
 
 

@@ -114,7 +114,8 @@ def first_drafts(engine, prompt, **settings):
     request = engine.submit(prompt, 20, **settings)
     while request not in engine.scheduler.running or engine.scheduler.running[request].is_prefilling:
         engine.step()
-    drafts = np.asarray(engine.runner.decode_state.pending)[engine.scheduler.running[request].row.slot, 1:].tolist()
+    pending_tokens = np.asarray(engine.runner.state.decode_state.pending_tokens)
+    drafts = pending_tokens[engine.scheduler.running[request].row.slot, 1:].tolist()
     engine.run()
     return request, drafts
 
@@ -218,7 +219,7 @@ def nothing_compiles(caplog):
 @pytest.mark.slow
 def test_new_weights_compile_nothing_and_reach_running_requests(caplog):
     engine, new, prompt = engine_of(), model_of(seed=1), random_tokens(200)
-    for function in step._mixed, step._decoding:
+    for function in step.mixed_program, step.burst_program:
         function.clear_cache()
     engine.warm_up()
     with nothing_compiles(caplog):

@@ -199,7 +199,7 @@ def test_unseeded_samples_are_fresh():
 
 
 def test_unseeded_samples_take_only_what_the_processes_agreed_on(monkeypatch):
-    monkeypatch.setattr(engine_module, "least", lambda *_: 7)
+    monkeypatch.setattr(engine_module, "min_over_processes", lambda *_: 7)
     assert engine_of().submit([5]).random_stream == engine_of().submit([5]).random_stream
 
 

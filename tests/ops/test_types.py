@@ -57,7 +57,7 @@ def pooling(ratio, span):
 
 
 ROW_OPTIONS = compressor.RowOptions(False, FP8_ROWS, 1e-6)
-compress = functools.partial(compressor.compress, cached=None, style=ROW_OPTIONS, backend="auto")
+compress = functools.partial(compressor.compress, cached=None, options=ROW_OPTIONS, backend="auto")
 routed_experts = functools.partial(moe.routed_experts, limit=10, inputs=FP8_ACTIVATIONS, backend="auto")
 ROUTING = routing.Routing(int32((2, 2)), float32((2, 2)))
 X = bfloat16((2, 256))

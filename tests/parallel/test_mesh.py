@@ -10,7 +10,7 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.checkpoint import shards
-from dsv4_jax.parallel.mesh import bytes_each
+from dsv4_jax.parallel.sharding import bytes_per_device
 from tests.helpers import assert_same_logits, error, random_tokens
 from tests.training import small
 
@@ -95,7 +95,7 @@ def test_a_checkpoint_is_read_by_shares_and_saved_whole(folder, tmp_path, monkey
     model = dsv4.load(folder("tiny"), mesh=mesh)
     assert {shape[0] for shape in sizes} == {1, 2} and (2, 64, 128) in sizes  # Of 8 experts of 128 rows.
     held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(model))
-    assert held == bytes_each(model, mesh.shape) < sum(x.nbytes for x in jax.tree.leaves(model)) / 2
+    assert held == bytes_per_device(model, mesh.shape) < sum(x.nbytes for x in jax.tree.leaves(model)) / 2
     dsv4.save(model, tmp_path)
     for got, want in zip(*(jax.tree.leaves(dsv4.load(path)) for path in (tmp_path, folder("tiny"))), strict=True):
         assert got.tobytes() == want.tobytes()

@@ -104,3 +104,51 @@ def test_lora_trains_its_adapters_alone_and_keeps_the_weights_packed():
     assert changed(before, after) == {name for name in tensors if ".lora." in name} == set(after._masters)
     assert "layers.0.attn.indexer.compressor.wgate.lora.b" in tensors
     assert tensors["layers.0.attn.wq_a.weight"].dtype == jnp.float8_e4m3fn
+
+
+def test_advancing_takes_the_same_step_and_leaves_the_base_alive_and_uncopied():
+    base = jax.tree.map(jnp.copy, model("release", mtp=False))
+    before = dsv4.TrainState.create(dsv4.add_lora(base, 2, rngs=nnx.Rngs(0)), RECIPE)
+    want, _ = step(before, TOKENS)
+    after, _ = before.advance(TOKENS)
+
+    assert worst_error(after._masters, want._masters) <= 1e-5
+    assert all(master.is_deleted() for master in before._masters.values())
+    assert not any(array.is_deleted() for array in jax.tree.leaves((base, before.model)))
+    assert after.model.layers[0].ffn.experts.w1.weight.get_value() is base.layers[0].ffn.experts.w1.weight.get_value()
+
+
+class DroppingOut(nnx.Module):
+    """An `ffn` of a user's own, whose key is state that is no parameter."""
+
+    def __init__(self):
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    def __call__(self, x, tokens, real):
+        return self.dropout(10 * x)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_dropout_draws_a_new_mask_for_every_micro_batch(accumulation):
+    own = jax.tree.map(lambda x: x, model(mtp=False))
+    own.layers[0].ffn = DroppingOut()
+    state = dsv4.TrainState.create(own, dsv4.Recipe(learning_rate=0, accumulation=accumulation))
+    losses = set()
+    for _ in range(3):
+        state, metrics = step(state, TOKENS)
+        losses.add(float(metrics["cross_entropy"]))
+    assert len(losses) == 3
+    assert state.model.layers[0].ffn.dropout.rngs.count[...] == 3 * accumulation
+
+
+@pytest.mark.parametrize("weight", [0.5, -1.0])
+def test_a_mask_that_weighs_tokens_is_refused(weight):
+    mask = np.where(MASK, weight, 0).astype(np.float32)
+    for call in (dsv4.train_step, dsv4.TrainState.advance):
+        with pytest.raises(ValueError, match=f"mask must hold only 0 and 1, got {weight}"):
+            call(start(), TOKENS, SEGMENTS, mask)
+
+    # A traced mask cannot be seen, so the step is skipped.
+    after, metrics = step(start(), TOKENS, SEGMENTS, mask)
+    assert metrics["skipped"] and np.isnan(metrics["loss"]) and not changed(start(), after)
+    assert not step(start(), TOKENS, SEGMENTS, MASK.astype(np.float32))[1]["skipped"]

@@ -70,7 +70,8 @@ def _is_prefetched(block: Block, num_tokens: int) -> bool:
 
 def to_device(codes: list[Array]) -> list[Array]:
     """Starts a copy from pinned host memory."""
-    if _checks.tracing() or not placement.apart():  # On a CPU, jax 0.12 refuses the copy below for most arrays.
+    # On a CPU, jax 0.12 refuses the copy to a sharding for most arrays.
+    if _checks.tracing() or not placement.has_device_memory():
         return jax.device_put(codes, jax.memory.Space.Device)
     # A copy to a sharding has a stream of its own. One to a memory space would queue with the kernels.
     return jax.device_put(codes, codes[0].sharding.with_memory_kind("device"))

@@ -121,7 +121,7 @@ def _summed_losses(
     backbone = backbone_stack(model)
     mtp = mtp_stack(model) if with_mtp and model.mtp else None
     blocks = backbone.blocks | mtp.blocks if mtp else backbone.blocks
-    prefetcher = ExpertPrefetcher(blocks.values(), batch.tokens.size, placement.ON_THEIR_WAY)
+    prefetcher = ExpertPrefetcher(blocks.values(), batch.tokens.size, placement.LAYERS_IN_FLIGHT)
 
     batch = jax.tree.map(lambda x: pad_to_mesh(x, mesh), batch)
     metadata = sharded_packed_metadata(mesh, model.config, batch.segment_ids)

@@ -125,7 +125,7 @@ class Checkpoints:
                     cause = _root_cause(error)
                 if cause:
                     gc.collect()  # Orbax's abandoned tasks log their tracebacks when they are collected.
-        all_succeeded = processes.least(int(cause is None), self._mesh)
+        all_succeeded = processes.min_over_processes(int(cause is None), self._mesh)
         return None if all_succeeded else cause or "another process failed, and says why"
 
 

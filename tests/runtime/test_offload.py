@@ -13,10 +13,10 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax import _device
 from dsv4_jax.bench.serving import compilations
-from dsv4_jax.model import abstract, make_spec, plan_offload
+from dsv4_jax.model import abstract, layers_to_offload
 from dsv4_jax.ops.fetch import in_host_memory
-from dsv4_jax.runtime.offload import placement as offload
-from dsv4_jax.runtime.offload import prefetch as streaming
+from dsv4_jax.runtime.model_spec import make_spec
+from dsv4_jax.runtime.offload import placement, prefetch
 from tests.training import small
 
 CONFIG = dataclasses.replace(small.CONFIG, compress_ratios=(0, 0, 0), num_hidden_layers=3, num_nextn_predict_layers=0)
@@ -29,7 +29,7 @@ def pair():
 
 
 def offloaded(model):
-    return [offload.is_offloaded(layer) for layer in model.layers]
+    return [placement.is_offloaded(layer) for layer in model.layers]
 
 
 def tokens(length):
@@ -51,10 +51,10 @@ def test_logits_are_the_same(pair, length):
 
 
 def test_a_gpus_way_of_copying_brings_the_codes_to_the_device(monkeypatch):
-    monkeypatch.setattr(offload, "apart", lambda: True)
+    monkeypatch.setattr(placement, "has_device_memory", lambda: True)
     codes = np.arange(24, dtype=np.int8).reshape(2, 3, 4)
     on_host = jax.device_put(codes, jax.device_put(codes).sharding.with_memory_kind("pinned_host"))
-    (copy,) = streaming.to_device([on_host])
+    (copy,) = prefetch.to_device([on_host])
     assert in_host_memory(on_host) and not in_host_memory(copy)
     np.testing.assert_array_equal(copy, codes)
 
@@ -103,14 +103,14 @@ def test_training_is_the_same_and_leaves_the_experts_where_they_are(jitted, conf
 
 
 def test_a_training_step_copies_each_layer_twice_but_the_last_and_keeps_none(monkeypatch):
-    state, copies, to_device = with_adapters(in_float32(2)), [], streaming.to_device
+    state, copies, to_device = with_adapters(in_float32(2)), [], prefetch.to_device
 
     def noted(codes):
         copies.append(weakref.ref((own := to_device(codes))[0]))
         return own
 
     dsv4.train_step(state, tokens(LONG))
-    monkeypatch.setattr(streaming, "to_device", noted)
+    monkeypatch.setattr(prefetch, "to_device", noted)
     gc.disable()  # A cycle would keep gigabytes on a full GPU.
     try:
         dsv4.train_step(state, tokens(LONG))
@@ -121,9 +121,9 @@ def test_a_training_step_copies_each_layer_twice_but_the_last_and_keeps_none(mon
 
 def test_by_default_only_the_overflow_is_offloaded(monkeypatch):
     model = abstract(make_spec(dsv4.Config.preset("flash"), "release", "auto", None, False, None))
-    monkeypatch.setattr(offload, "apart", lambda: True)
-    monkeypatch.setattr(offload.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**37}))
-    monkeypatch.delenv(offload.HOST_LIMIT, raising=False)
+    monkeypatch.setattr(placement, "has_device_memory", lambda: True)
+    monkeypatch.setattr(placement.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**37}))
+    monkeypatch.delenv(placement.HOST_LIMIT_VARIABLE, raising=False)
     size = _device.bytes_of(model)
     for free, count in [
         (size, 0),
@@ -131,10 +131,15 @@ def test_by_default_only_the_overflow_is_offloaded(monkeypatch):
         (size - 9 * 2**30, 7),
     ]:  # Of 3 GiB each, and 4 to spare.
         monkeypatch.setattr(_device, "free_memory", lambda free=free: free)
-        assert plan_offload(model, None) == count
-    for count, message in [(0, "offload more"), (30, f"{offload.HOST_LIMIT}=91"), (44, "is free"), (45, "0 to 44")]:
+        assert len(layers_to_offload(model, None)) == count
+    for count, message in [
+        (0, "offload more"),
+        (30, f"{placement.HOST_LIMIT_VARIABLE}=91"),
+        (44, "is free"),
+        (45, "0 to 44"),
+    ]:
         with pytest.raises(ValueError, match=message):
-            plan_offload(model, count)
+            layers_to_offload(model, count)
 
 
 def test_an_allocator_without_a_limit_refuses_nothing(monkeypatch):

@@ -33,6 +33,26 @@ def test_the_op_that_parts_is_named_and_no_other(path, op):
     assert parting.drift[0] > 1e-3 and f"parts: {op} in layer 0" in repr(parting)
 
 
+def test_negated_index_weights_part_even_where_every_row_is_picked():
+    reference = small.model()
+    changed = jax.tree.map(lambda x: x, reference)
+    weight = changed.layers[0].attn.indexer.weights_proj.weight
+    weight.set_value(-weight[...])
+    # Twelve tokens make three rows, and the indexer picks three. So the picks cannot differ.
+    parting = dsv4.compare_models(changed, reference, small.TOKENS[0, :12])
+    assert [row[:2] for row in parting.rows if not row.comparison] == [(0, "index_scores")]
+
+
+def test_a_zeroed_mtp_layer_parts():
+    reference = small.model()
+    changed = jax.tree.map(lambda x: x, reference)
+    changed.mtp[0] = jax.tree.map(jnp.zeros_like, changed.mtp[0])
+    parting = dsv4.compare_models(changed, reference, small.TOKENS[0])
+    parted = [row for row in parting.rows if not row.comparison]
+    assert {row.layer for row in parted} == {1}
+    assert {"mtp_projection", "latent", "experts", "mtp_head"} <= {row.op for row in parted}
+
+
 def test_a_model_does_not_part_from_itself():
     parting = dsv4.compare_models(small.model(), small.model(), small.TOKENS[0], atol=0, rtol=0, outside=0)
     assert parting.first is None and parting.drift[0] < 1e-5 and len(parting.rows) == 17 + 12

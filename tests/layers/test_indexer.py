@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
+from dsv4_jax.config.layer_spec import reusing_layers
 from dsv4_jax.layers.indexer import Indexer
 from dsv4_jax.model import abstract
 from tests.helpers import assert_same_logits, edit_json, error, random_tokens
@@ -31,7 +32,7 @@ def model_of(config, **options):
     ],
 )
 def test_which_layers_reuse(keys, layers):
-    assert dataclasses.replace(dsv4.Config.preset("flash").first_layers(11), **keys)._reusing_layers == layers
+    assert reusing_layers(dataclasses.replace(dsv4.Config.preset("flash").first_layers(11), **keys)) == layers
 
 
 @pytest.mark.slow
@@ -64,7 +65,7 @@ def test_reuse_comes_from_a_checkpoint_or_an_argument_and_is_saved(copy, tmp_pat
     assert not caplog.text
     dsv4.save(dsv4.load(copy), tmp_path / "saved")
     assert "approximate: layers [3]" in caplog.text
-    assert dsv4.Config.read(tmp_path / "saved/config.json")._reusing_layers == [3]
+    assert reusing_layers(dsv4.Config.read(tmp_path / "saved/config.json")) == [3]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("fp8", jnp.float8_e4m3fn), ("fnuz", jnp.float8_e4m3fnuz)])

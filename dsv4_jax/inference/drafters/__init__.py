@@ -1,0 +1,3 @@
+"""Private: the drafters of speculative decoding. Each sees what a step kept, and proposes the tokens after that."""
+
+__all__: list[str] = []

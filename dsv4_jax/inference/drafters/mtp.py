@@ -1,0 +1,101 @@
+"""Drafts by the MTP layer, which predicts token p+2 from the backbone's streams at p and the token at p+1.
+
+The first draft comes from the backbone's streams. For each further one, the layer's own streams take their place.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from dsv4_jax.cache.kv_cache import LayerState
+from dsv4_jax.inference.batch import StepBatch, requests_of, sampling_params
+from dsv4_jax.inference.drafters.verify import Verified
+from dsv4_jax.inference.plan import Plan, Row, Sizes
+from dsv4_jax.inference.sampling import sample
+from dsv4_jax.model import Model, mtp_stack
+from dsv4_jax.ops.mhc import Streams
+from dsv4_jax.quant.rows import scatter
+from dsv4_jax.runtime.cached_metadata import padded_metadata
+from dsv4_jax.runtime.forward import forward
+from dsv4_jax.runtime.stack import Stack
+
+
+class Proposal(NamedTuple):
+    drafts: Int[Array, "n drafts"]
+    kv_state: LayerState
+    """The drafter's own."""
+
+
+class _Draft(NamedTuple):
+    """One token for each row, and what the draft after it builds on."""
+
+    streams: Streams
+    tokens: Int[Array, " n"]
+    kv_state: LayerState
+
+
+def check(model: Model) -> None:
+    """Raises unless the model has an MTP layer that can draft."""
+    (layer,) = mtp_stack(model).blocks.values()
+    if layer.layer_spec.attention.compression is not None:
+        raise ValueError("drafting needs an MTP layer without a compressor, as in the released models")
+
+
+def propose(
+    model: Model, sizes: Sizes, plan: Plan, batch: StepBatch, verified: Verified, streams: Streams, kv_state: LayerState
+) -> Proposal:
+    """Drafts `sizes.drafts` tokens after the last that each row keeps.
+
+    Args:
+        model: The model.
+        sizes: The engine's.
+        plan: The step's.
+        batch: What the backbone has just run.
+        verified: What came of that.
+        streams: The backbone's last streams, for each token of the batch.
+        kv_state: The MTP layer's part of the KV cache.
+
+    Returns:
+        The drafts, and the new state.
+    """
+    stack = mtp_stack(model)
+    context_lens = verified.context_lens
+
+    # The layer runs on the whole batch, so that its sliding window is filled.
+    next_tokens = _next_tokens(sizes, plan, batch, verified)
+    output = forward(stack, next_tokens, batch.sub_batches, streams=streams, kv_states=[kv_state])
+    streams = output.streams[verified.last_places]
+    first = _Draft(streams, _sample(stack, batch.rows, streams, context_lens + 1), output.kv_states[0])
+    if sizes.drafts == 1:
+        return Proposal(first.tokens[:, None], first.kv_state)
+
+    # The rows that further drafts leave in the window lie past the request's length, so the next step overwrites them.
+    query_lens = (verified.num_kept > 0).astype(jnp.int32)
+    no_pages = jnp.zeros((len(context_lens), 1), jnp.int32)
+
+    def draft_further(previous: _Draft, ahead: Int[Array, ""]) -> tuple[_Draft, Int[Array, " n"]]:
+        metadata = padded_metadata(model.config, requests_of(batch.rows, context_lens + ahead, query_lens), 1, no_pages)
+        output = forward(stack, previous.tokens, [metadata], streams=previous.streams, kv_states=[previous.kv_state])
+        tokens = _sample(stack, batch.rows, output.streams, context_lens + ahead + 2)
+        return _Draft(output.streams, tokens, output.kv_states[0]), tokens
+
+    last, further_tokens = lax.scan(draft_further, first, jnp.arange(sizes.drafts - 1))
+    return Proposal(jnp.concatenate([first.tokens[None], further_tokens]).T, last.kv_state)
+
+
+def _next_tokens(sizes: Sizes, plan: Plan, batch: StepBatch, verified: Verified) -> Int[Array, " t"]:
+    """The token after each token of the run: the prompt's, where it goes on, and else the sampled one."""
+    decode_places = batch.num_decodes * sizes.width
+    after_decodes = verified.sampled[:decode_places]
+    if plan.tokens is None:
+        return after_decodes
+    prompt_ends = jnp.where(verified.num_kept[batch.num_decodes :] > 0, batch.chunk_ends, -1)
+    return scatter(jnp.concatenate([after_decodes, plan.tokens[1]]), prompt_ends, verified.sampled[decode_places:])
+
+
+def _sample(stack: Stack, rows: Row[Array], streams: Streams, positions: Int[Array, " n"]) -> Int[Array, " n"]:
+    """Samples with the noise that the backbone will use at `positions`. A guess needs no nucleus."""
+    params = sampling_params(rows, positions)
+    return sample(stack.output.logits(streams), params.keys, params.temperature, top_p=None).tokens

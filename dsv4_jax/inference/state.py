@@ -1,0 +1,73 @@
+"""What an engine keeps on the device from step to step: the KV cache, and each running request's decode state."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from dsv4_jax.cache.kv_cache import LayerState, empty_backbone, empty_layer
+from dsv4_jax.config.layer_spec import layer_specs
+from dsv4_jax.inference.plan import Sizes
+from dsv4_jax.parallel.sharding import replicate
+from dsv4_jax.quant.rows import gather, scatter
+from dsv4_jax.runtime.model_spec import ModelSpec
+
+type KVCache = tuple[LayerState, ...]
+"""The state of each layer of the backbone."""
+
+
+class DecodeState(NamedTuple):
+    """How far each running request has come, by slot. The host does not wait to learn this, so the device keeps it."""
+
+    context_lens: Int[Array, " requests"]
+    """The tokens that the KV cache holds."""
+    pending_tokens: Int[Array, "requests width"]
+    """The latest token, which the KV cache does not hold yet, and the drafts after it."""
+    drafter: LayerState | None
+    """The drafter's own KV cache, if the engine drafts."""
+
+
+class EngineState(NamedTuple):
+    """All that a step updates in place."""
+
+    kv_cache: KVCache
+    decode_state: DecodeState
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "sizes", "num_pages"))
+def empty_state(spec: ModelSpec, sizes: Sizes, num_pages: int) -> EngineState:
+    config = spec.config
+    drafter = None
+    if sizes.drafts:
+        mtp_layer = layer_specs(config)[config.num_hidden_layers]
+        drafter = empty_layer(config, spec.numerics, mtp_layer.attention, sizes.slots, num_pages)
+    decode_state = DecodeState(
+        context_lens=jnp.zeros(sizes.requests, jnp.int32),
+        pending_tokens=jnp.zeros((sizes.requests, sizes.width), jnp.int32),
+        drafter=drafter,
+    )
+    kv_cache = empty_backbone(config, spec.numerics, sizes.slots, num_pages)
+    return replicate(EngineState(kv_cache, decode_state), spec.mesh)
+
+
+@functools.partial(jax.jit, static_argnames="sizes", donate_argnames="state")
+def copy_rings(sizes: Sizes, state: EngineState, slot_pairs: Int[Array, "2 n"]) -> EngineState:
+    """Copies all rings of the slots in `slot_pairs[0]` to those in `slot_pairs[1]`. A slot of -1 is padding.
+
+    This is how the prefix cache saves and restores what the shared pages do not hold.
+    """
+
+    def copy(ring: Array) -> Array:
+        rows_a_slot = len(ring) // sizes.slots
+        sources, targets = (slot_pairs[:, :, None] * rows_a_slot + jnp.arange(rows_a_slot)).reshape(2, -1)
+        # The barrier has the ring read before it is written. Else XLA copies it.
+        rows, ring = lax.optimization_barrier((gather(ring, sources), ring))
+        return scatter(ring, targets, rows)
+
+    decode_state = state.decode_state
+    if decode_state.drafter is not None:
+        decode_state = decode_state._replace(drafter=decode_state.drafter.map_rings(copy))
+    return EngineState(tuple(layer.map_rings(copy) for layer in state.kv_cache), decode_state)
