@@ -159,7 +159,7 @@ class Config:
             if missing := [name for name in required if name not in keys]:
                 raise ValueError(f"lacks {', '.join(missing)}")
             known = {name: _whole_numbers_as_int(value) for name, value in keys.items() if name in fields}
-            unknown = {name: _whole_numbers_as_int(value) for name, value in keys.items() if name not in fields}
+            unknown = {name: value for name, value in keys.items() if name not in fields}
             return cls(**known, _other_keys=json.dumps(unknown))
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None

@@ -183,6 +183,11 @@ def test_whole_numbers_may_have_a_point(tmp_path):
         read(tmp_path, HUB | {"hidden_size": 256.5})
 
 
+def test_unknown_keys_keep_their_types_which_transformers_checks(tmp_path):
+    written = json.loads(read(tmp_path, HUB | {"attention_dropout": 0.0, "pad_token_id": 1})._to_json())
+    assert repr([written["attention_dropout"], written["pad_token_id"]]) == "[0.0, 1]"
+
+
 def test_a_key_with_two_values_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"sliding_window": 8, ' + json.dumps(HUB)[1:])
     with pytest.raises(ValueError, match="sliding_window is given twice, as 8 and as 64"):
