@@ -85,17 +85,29 @@ def test_a_pipe_holds_records_or_a_text(text, want):
     os.close(reader)
 
 
-@pytest.mark.parametrize("text", ['{"name": "x", "version": 1}', "[1, 2]", '[{"a": 1}]', "{ not JSON"])
+@pytest.mark.parametrize("text", ['{"name": "x", "version": 1}', "[1, 2]", '// note\n[{"a": 1}]', "{ not JSON"])
 def test_json_that_holds_no_records_stays_a_text(text):
     write({"a.json": text})
     assert read("a.json") == ([(None, text)], ["Read as plain text, as JSON that holds no records: a.json"])
 
 
-@pytest.mark.parametrize("text", [json.dumps(RECORDS)[:-9], '[{"text": "a",}]'])
+@pytest.mark.parametrize(
+    "text", [json.dumps(RECORDS)[:-9], '[{"text": "a",}]', f"// exported\n\n# today\n{LINES}", f"```json\n{LINES}```\n"]
+)
 def test_damaged_records_in_json_are_refused(text):
     write({"a.json": text})
     with pytest.raises(ValueError, match=r"a\.json:1 is not valid JSON"):
         read("a.json")
+
+
+def test_markdown_that_starts_with_a_sample_record_stays_a_text():
+    write({"a.md": f"# Records\n```json\n{LINES}```\n"})
+    assert read("a.md") == ([(None, f"# Records\n```json\n{LINES}```\n")], [])
+
+
+def test_records_that_hold_nuls_are_named():
+    write({"a.json": json.dumps([{"text": "a"}, {"text": "H\0i\0"}, {"prompt": "\0", "completion": "b"}])})
+    assert read("a.json")[1] == ["Read with their NULs, which may be misread UTF-16: a.json[1], a.json[2]"]
 
 
 @pytest.mark.parametrize("paths", [["d"], ["d/a.jsonl", "d/a.jsonl.bak", "d/a.jsonl~"]])

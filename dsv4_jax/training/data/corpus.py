@@ -26,11 +26,13 @@ def parse_files(files: Sequence[DataFile], report: Report, field: str | None = N
             found = list(records.parse(file.name, file.text, field))
         else:
             found = [Document(file.name, file.text)]
-            if file.name.lower().endswith(".json"):
+            if file.text and file.name.lower().endswith(".json"):
                 report.add("Read as plain text, as JSON that holds no records", file.name)
         if not found:
             report.add("Skipped, with nothing to predict", file.name)
         for document in found:
+            if "\0" in document.text or "\0" in (document.prompt or ""):  # JSON has spelled it out, as \u0000.
+                report.add("Read with their NULs, which may be misread UTF-16", document.name)
             if document.text:
                 documents.append(document)
             else:

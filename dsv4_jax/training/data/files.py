@@ -62,13 +62,14 @@ def read_files(
         if is_pipe:
             size += len(text.encode())
         suffix = path.suffix.lower()
+        may_hold_records = suffix == ".json" or is_pipe
         if text.startswith(_LFS_POINTER_START):
             report.add("Skipped, as Git LFS pointers (`git lfs pull` fetches the files)", str(path))
         elif suffix in _JSON_LINES_SUFFIXES:
             files.append(DataFile(str(path), text, holds_records=True))
-        elif not records.starts_with_record(text):
+        elif not records.starts_with_record(text, after_comments=may_hold_records):
             files.append(DataFile(str(path), text, holds_records=False))
-        elif suffix == ".json" or is_pipe:
+        elif may_hold_records:
             files.append(DataFile(str(path), text, holds_records=True))
         else:
             # Such a file is mostly a backup, whose held-out records would be trained on.

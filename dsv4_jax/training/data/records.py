@@ -16,12 +16,18 @@ _UNSUPPORTED_KEYS = ("tools", "functions", "response_format")
 _DECODER = json.JSONDecoder()
 _BLANKS = re.compile(r"[\s\ufeff]*")  # Files that were concatenated keep their byte order marks.
 _BEFORE_FIRST_OBJECT = re.compile(r"[\s\ufeff]*\[?\s*(?=\{)")
+_COMMENTS_AND_FENCES = re.compile(r"(?:\s*(?://|#|```).*\n)*")
 _RECORD_OPENING = re.compile(r'\{\s*"(text|prompt|completion|messages)"\s*:')
 
 
-def starts_with_record(text: str) -> bool:
-    """Whether `text` starts with a record, or with a JSON array whose first element is one."""
-    before = _BEFORE_FIRST_OBJECT.match(text)
+def starts_with_record(text: str, after_comments: bool = False) -> bool:
+    """Whether `text` starts with a record, or with a JSON array whose first element is one.
+
+    With `after_comments`, lines of comments and Markdown's code fence may come first. `parse` refuses those by their
+    line, which is better than to train on the records as raw JSON.
+    """
+    comments = _COMMENTS_AND_FENCES.match(text) if after_comments else None
+    before = _BEFORE_FIRST_OBJECT.match(text, comments.end() if comments else 0)
     if before is None:
         return False
     try:
