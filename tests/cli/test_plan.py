@@ -1,29 +1,37 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
-# The compiler's GB for each GPU, by `dsv4 plan --compile` with jax 0.11.2.
-COMPILED = {
-    "--layers 4 --mesh expert=2,tensor=2 --batch 16 --length 8192": 5.56,
-    "--layers 4 --mesh expert=2,context=2 --mode lora --batch 2 --length 8192": 14.69,
-    "--layers 3 --mesh data=2,expert=4 --mode qat --batch 8 --length 2048": 48.62,
-    "--layers 4 --length 1048000": 17.72,
-    "--mesh expert=4 --batch 16 --length 32768": 51.26,
-    "--mode lora --mesh expert=4,context=2 --batch 4 --length 8192": 64.50,
-}
+MANUAL = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+# For each job in the manual's table, the estimate that it gives, in GB for each GPU.
+DOCUMENTED = dict(re.findall(r"^\| `(--[^`]*)` \| ([\d.]+) \| [\d.]+ \|$", MANUAL, re.MULTILINE))
 
 
-@pytest.mark.parametrize("job", COMPILED)
-def test_the_estimate_is_close_to_the_compilers_figure(run, job):
-    result = json.loads(run("plan", *job.split(), "--json")[1])
-    assert result["fits"] and result["bytes"]["total"] / 1e9 == pytest.approx(COMPILED[job], rel=0.15)
+def planned_bytes(run, *arguments):
+    return json.loads(run("plan", *arguments, "--json")[1])["bytes"]
 
 
+def test_the_manual_has_todays_estimates(run):
+    estimates = {job: f"{planned_bytes(run, *job.split())['total'] / 1e9:.1f}" for job in DOCUMENTED}
+    assert estimates == DOCUMENTED != {}
+
+
+@pytest.mark.kernel
+def test_the_compiler_finds_a_training_step_as_large_as_estimated(run):
+    """Flash's third layer is its first with CSA. The activations are a large share, so that their growth would show."""
+    job = "--layers 3 --mode lora --mesh expert=2,context=2 --batch 2 --length 8192"
+    sizes = planned_bytes(run, *job.split(), "--compile")
+    assert sizes["step"] > sizes["total"] / 3
+    assert sizes["total"] == pytest.approx(sizes["compiler"], rel=0.1)
+
+
+@pytest.mark.kernel
 @pytest.mark.slow
-def test_a_step_compiles_for_four_h100s_with_the_kernels(run):
-    job = next(iter(COMPILED))
-    sizes = json.loads(run("plan", *job.split(), "--json", "--compile")[1])["bytes"]
+@pytest.mark.parametrize("job", [job for job in DOCUMENTED if "--layers" in job])
+def test_the_compiler_finds_a_documented_job_as_large_as_estimated(run, job):
+    sizes = planned_bytes(run, *job.split(), "--compile")
     assert sizes["total"] == pytest.approx(sizes["compiler"], rel=0.15)
 
 

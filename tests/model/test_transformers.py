@@ -21,7 +21,7 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax.training import parameters
 from tests.checkpoint.helpers import perturbed
-from tests.helpers import arrays, assert_same_logits, edit_json, error
+from tests.helpers import arrays, assert_same_logits, edit_json, error, with_real_ranges
 
 TEXTS = ["def main():\n    return 'é'\n", "x"]
 SCRIPT = Path(__file__).with_name("transformers_side.py")
@@ -43,13 +43,14 @@ def work(torch_python, folder, loaded, tmp_path_factory):
     release = loaded("tiny", "release")
     dsv4.save(release, work / "packed")
     dsv4.save(perturbed(loaded("tiny", "exact")), work / "unpacked")
+    dsv4.save(with_real_ranges(loaded("tiny", "exact")), work / "real_ranges")
 
     adapted = dsv4.add_lora(release, 2, rngs=nnx.Rngs(0))
     rng = np.random.default_rng(0)
     trained = {name: 0.05 * rng.standard_normal(x.shape) for name, x in parameters.values(adapted).items()}
     dsv4.save(dsv4.merge_lora(parameters.replaced(adapted, trained)), work / "merged")
 
-    for name in ("packed", "unpacked", "merged"):
+    for name in ("packed", "unpacked", "real_ranges", "merged"):
         np.save(work / f"{name}.npy", arrays("tiny/expected")["tokens"])
 
     # Few layers, since every new config is compiled again. YaRN would first apply in the second layer of the demo.
@@ -68,7 +69,7 @@ def work(torch_python, folder, loaded, tmp_path_factory):
     return work
 
 
-@pytest.mark.parametrize("name", ["packed", "unpacked", "merged", "no_clamp", "demo"])
+@pytest.mark.parametrize("name", ["packed", "unpacked", "real_ranges", "merged", "no_clamp", "demo"])
 def test_transformers_computes_the_model_that_we_saved(work, name):
     ours = dsv4.load(work / name, "exact")(np.load(work / f"{name}.npy"))
     assert_same_logits(ours, np.load(work / "out" / f"{name}.npy"))
@@ -77,7 +78,7 @@ def test_transformers_computes_the_model_that_we_saved(work, name):
 def test_the_cases_differ_in_transformers(work):
     """Or agreeing on them would show nothing about what was trained or merged."""
     base = np.load(work / "out/packed.npy")
-    for name in ("unpacked", "merged"):
+    for name in ("unpacked", "real_ranges", "merged"):
         assert error(np.load(work / "out" / f"{name}.npy"), base) > 1e-2
 
 

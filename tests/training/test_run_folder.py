@@ -7,6 +7,8 @@ import gc
 import json
 import resource
 import shutil
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +138,22 @@ def test_one_run_at_a_time_also_where_there_is_no_flock(tmp_path, monkeypatch, f
     for _ in range(2):
         with open_run_folder(tmp_path), pytest.raises(ValueError, match="another run is using"):
             open_run_folder(tmp_path).__enter__()
+
+
+WITHOUT_FCNTL = """
+import pathlib, sys
+sys.modules["fcntl"] = None
+import dsv4_jax.cli, dsv4_jax.training.export, dsv4_jax.training.loop, dsv4_jax.training.run.prepare
+from dsv4_jax.training.run.folder import open_run_folder
+with open_run_folder(pathlib.Path(sys.argv[1])):
+    print("opened")
+    open_run_folder(pathlib.Path(sys.argv[1])).__enter__()
+"""
+
+
+def test_one_run_at_a_time_also_where_python_has_no_fcntl_as_on_windows(tmp_path):
+    result = subprocess.run([sys.executable, "-c", WITHOUT_FCNTL, tmp_path], capture_output=True, text=True)
+    assert result.stdout == "opened\n" and "ValueError: another run is using" in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize(
