@@ -81,6 +81,7 @@ def test_sigterm_in_a_step_and_ctrl_c_in_a_save_both_save_and_stop(run, inputs, 
     shutil.copy(inputs / "sums.jsonl", tmp_path)
     folder = tmp_path / "run"
     _, _, *flags = command(inputs, folder)
+    handler_before = signal.getsignal(signal.SIGINT)  # A shell makes a job in the background ignore it.
     write_log = RunFolder.log
     write_arrays = ocp.StandardCheckpointHandler.save
 
@@ -103,7 +104,7 @@ def test_sigterm_in_a_step_and_ctrl_c_in_a_save_both_save_and_stop(run, inputs, 
     code, _, err = run("train", tmp_path, *flags)
     assert code == 0 and "Resuming after step 16." in err
     assert_same_run(folder, trained)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler_before
 
 
 def test_a_run_resumes_from_the_checkpoint_before_a_damaged_one(run, inputs, trained, finished):
