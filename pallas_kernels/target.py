@@ -30,22 +30,33 @@ gpu_device_info {
 
 
 def interpreting() -> bool:
+    """Returns whether the kernel that is being traced is for the CPU interpreter."""
     return interpreter.value
 
 
 def is_hopper(device: Any) -> bool:
+    """Returns whether a JAX device is a Hopper GPU, such as an H100 or an H200."""
     return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
 
 
 def absent_h100s(count: int) -> list[Any]:
-    """Devices to compile for, in hosts of up to 8."""
-    jax.devices()  # Finds the plugin.
-    topology = f"1x{-(-count // 8)}x{min(count, 8)}"
-    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=topology).devices[:count]
+    """Describes H100s that this machine need not have, so that XLA can compile for them.
+
+    Args:
+        count: How many GPUs. They are placed in hosts of up to 8.
+
+    Returns:
+        Devices that can be compiled for, but not run on.
+    """
+    jax.devices()  # Finds the CUDA plugin.
+    hosts = -(-count // 8)
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=f"1x{hosts}x{min(count, 8)}")
+    return topology.devices[:count]
 
 
 def multiprocessors() -> int:
+    """Returns the number of multiprocessors to plan for: the GPU's own, or an H100's where there is none."""
     if interpreting():
-        return 2
+        return 2  # Enough for blocks to share the work, and few enough that each takes several items.
     device = jax.local_devices()[0]
     return device.core_count if is_hopper(device) else SMS

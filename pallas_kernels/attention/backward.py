@@ -1,22 +1,30 @@
-"""The gradients of sparse attention, for the queries and for the rows.
+"""The gradients of sparse attention, for the queries, the KV rows and the sink.
 
-A persistent block holds an item's queries Q and output gradients dO, and takes its rows K a tile at a time:
+Tiling: a persistent block holds an item's 64 queries Q and their output gradients dO, and takes the item's KV rows K
+    in tiles of 64 (see `tile_scheduler`). With delta = dO · O - d lse for each head, a tile gives
 
-    loader ──> first warpgroup:   P = exp(QKᵀ - total)      and then the left half of  dQ += dS K
-               second warpgroup:  dS = P (dO Kᵀ - baseline)  and then the right half
-               scatterer:         dK = Pᵀ dO + dSᵀ Q, added to the rows' sums in global memory
+        P = exp(scale · QKᵀ - lse)      dS = scale · P (dO Kᵀ - delta)      dQ += dS K      dK = Pᵀ dO + dSᵀ Q
 
-The scatter takes the time. It needs no K, so the next tile loads and is scored meanwhile. It is fast only while
-the sums stay in the L2 cache, so all else is marked to leave that first, which Pallas's TMA copies cannot be.
+Warps: the producer gathers Q, dO and K. Warpgroup 0 computes P and warpgroup 1 dS, and then each accumulates 256
+    columns of dQ. The scatter warpgroup computes dK, 64 columns at a time, and adds it to sums in global memory.
+
+        producer (3) ── kv_full ──> P (0) ── p_ready ──> dS (1) ── ds_ready ──> dQ (0, 1) ── kv_free ──> producer
+                                                                └─ ds_ready ──> dK (2) ── scores_free ──> P
+
+    The scatter takes the time. It needs no K, so the next tile loads and is scored meanwhile. It is fast only while the
+    sums stay in the L2 cache, so all else is marked to leave that first, which Pallas's TMA copies cannot be.
+Budget: 226 KiB of shared memory: 128 for Q and dO, 64 for one tile of K, 32 for two tiles each of P and dS, and 2 for
+    the entries. Warpgroups 0 and 1 have 192 registers a thread, of which 128 hold dQ and 32 a tile's product. The
+    scatter warpgroup has 88, with 32 for each of two runs of dK. The producer has 40.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,280 +32,328 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import target
 from pallas_kernels.attention import evict_first, scatter
-from pallas_kernels.attention.sources import KVSource
-from pallas_kernels.attention.tile_scheduler import (
-    HALF,
-    LOG2E,
-    TILE,
-    WIDTH,
-    Plan,
-    lists_of,
-    tokens_per_item,
-    whole_items,
-)
-from pallas_kernels.mosaic import gather
-from pallas_kernels.mosaic.common import (
-    MATRIX,
-    ROWS,
-    Ref,
-    accumulator,
-    anew,
-    arrive_if,
-    by_row,
-    claim,
-    drain,
-    iota,
-    launch,
-    load,
-    operand,
-    release,
-)
+from pallas_kernels.attention.forward import LOG2E, SOFTMAX_SCALE, PerHead
+from pallas_kernels.attention.sources import HALF_DIM, HEAD_DIM, TILE, KVSource, RowLists, row_lists
+from pallas_kernels.attention.tile_scheduler import Entries, TileScheduler, pad_to_items, tokens_per_item
+from pallas_kernels.mosaic import gather, pipeline, wgmma
+from pallas_kernels.mosaic.launch import KernelName, launch, warpgroup_index
+from pallas_kernels.mosaic.layouts import PER_ROW, WGMMA, by_row, iota, load, swizzled_smem
+from pallas_kernels.mosaic.sizes import div_rem, opaque
+from pallas_kernels.mosaic.types import Ref, Scalar
 
-_SCALE, _QUARTER = WIDTH**-0.5, WIDTH // 4
-_RUN = 64
-"""Columns of dK at a time. One run is scattered while the next is multiplied."""
-_LISTS = 4
-"""The loader can be up to three tiles ahead of the scatterer."""
 Heads = BFloat16[Array, "t heads 512"]
-Result = tuple[Heads, Float32[Array, "t heads"]]
+OutputAndLSE = tuple[Heads, Float32[Array, "t heads"]]
+
+_DK_RUN = 64
+"""Columns of dK at a time. One run is scattered while the next is multiplied."""
+_ENTRY_SLOTS = 4
+"""The producer can be up to three tiles ahead of the scatter warpgroup."""
+_Q, _DO = range(2)
+"""The places in `_Scratch.heads`."""
+_P, _DS = range(2)
+"""The places in a buffer of `_Scratch.scores`, and the warpgroups that fill them."""
+_KV_LANDED, _HEADS_LANDED = range(2)
+"""The barriers of `_Scratch.landed`."""
+
+
+class Gradients(NamedTuple):
+    """The result of `gradients`."""
+
+    q: Heads
+    tables: list[BFloat16[Array, "n 512"]]
+    """For each source's rows."""
+    sink: Float32[Array, " heads"]
+
+
+class _Inputs(NamedTuple):
+    """In global memory, with an item for each entry of their first axis."""
+
+    q: Ref
+    d_out: Ref
+    out: Ref
+    lse: Ref
+    d_lse: Ref
 
 
 class _Scratch(NamedTuple):
     heads: Ref
-    """Q and dO."""
-    rows: Ref
-    """K, and after an item's last tile dQ on its way out."""
+    """Q and dO, each in two halves of 64 × 256."""
+    kv: Ref
+    """K in two halves, and after an item's last tile dQ on its way out."""
     scores: Ref
-    """P and dS, of two tiles."""
+    """Two buffers, each with a tile's P and dS."""
     entries: Ref
-    """Of the latest tiles, numbered through all sources; and then the gathers' barriers, of K and of the heads."""
+    """Of the latest tiles, with their rows numbered through all sources; and then `landed`."""
     heads_full: Ref
     heads_free: Ref
-    rows_full: Ref
-    rows_free: Ref
-    weighed: Ref
-    scored: Ref
+    kv_full: Ref
+    kv_free: Ref
+    p_ready: Ref
+    ds_ready: Ref
     scores_free: Ref
 
     @property
     def landed(self) -> Ref:
-        return self.entries.at[_LISTS, :4]
+        """The two barriers of the gathers."""
+        return self.entries.at[_ENTRY_SLOTS, :4]
 
 
 def gradients(
     q: Heads,
     sources: Sequence[KVSource],
     sink: Float32[Array, " heads"],
-    result: Result,
-    cotangent: Result,
+    result: OutputAndLSE,
+    cotangent: OutputAndLSE,
     deterministic: bool,
-) -> tuple[Heads, list[BFloat16[Array, "n 512"]], Float32[Array, " heads"]]:
-    """For the queries, each source's rows, which must be plain, and the sink. `result` is the forward pass's."""
-    (out, total), (d_out, d_total) = result, cotangent
-    (tokens, heads, _), together = q.shape, tokens_per_item(q.shape[1])
+) -> Gradients:
+    """Pulls a cotangent back through `sparse_attention` without `angles`.
+
+    Args:
+        q: The forward pass's queries.
+        sources: Its KV rows, which must be bfloat16, and which of them each token sees.
+        sink: Its sink logits.
+        result: The output and `lse` of the forward pass.
+        cotangent: Their cotangents.
+        deterministic: Whether to sum the rows' gradients in fixed point, which gives the same bits in every run.
+
+    Returns:
+        The gradients of the queries, of each source's rows and of the sink.
+
+    Raises:
+        ValueError: If the rows are too many to be numbered in an entry.
+    """
+    out, lse = result
+    d_out, d_lse = cotangent
+    tokens, heads, _ = q.shape
+    tokens_in_item = tokens_per_item(heads)
     tables = [cast(Array, source.rows) for source in sources]
-    firsts = np.cumsum([0, *map(len, tables)]).tolist()
-    if firsts[-1] << together >= 2**31:
-        raise ValueError(f"with {heads} heads, attention's gradient takes fewer than 2^{31 - together} rows")
-    unit = scatter.unit_for(_bound(q, tables, d_out, d_total)) if deterministic else None
-    sums = jax.new_ref(scatter.empty(firsts[-1], WIDTH, unit))
+    *table_starts, total_rows = itertools.accumulate(map(len, tables), initial=0)
+    if total_rows << tokens_in_item >= 2**31:
+        raise ValueError(f"with {heads} heads, attention's gradient takes fewer than 2^{31 - tokens_in_item} rows")
+    unit = scatter.unit_for(_dk_bound(q, tables, d_out, d_lse)) if deterministic else None
+    dk_sums = jax.new_ref(scatter.zeros(total_rows, HEAD_DIM, unit))
 
-    padded = whole_items(q).shape
-    items = padded[0] * padded[1] // TILE
+    padded_tokens, padded_heads, _ = pad_to_items(q).shape
+    items = padded_tokens * padded_heads // TILE
     blocks = 1 if target.interpreting() else min(items, target.multiprocessors())  # The interpreter has no atomics.
-    plan = Plan(items, blocks, together, max(1, padded[1] // TILE), never_empty=True)
+    items_per_token = max(1, padded_heads // TILE)
+    scheduler = TileScheduler(items, blocks, tokens_in_item, items_per_token, never_empty=True)
 
-    def body(heads: Any, numbers: Any, lists: Any, unit: Ref, d_q: Ref, baseline: Ref, *scratch: Ref) -> None:
-        s, role, tiles = _Scratch(*scratch), lax.axis_index("wg"), functools.partial(plan.tiles, lists)
-        starts = (
-            functools.partial(_totals, s, numbers[0]),
-            functools.partial(_baselines, s, heads[2], numbers[1], baseline),
-        )
-        for half in range(2):
-            pl.when(role == half)(functools.partial(_score, plan, s, tiles, half, starts[half], d_q))
-        pl.when(role == 2)(lambda: _scatter(plan, s, tiles, sums, unit))
-        pl.when(role == 3)(lambda: _load(plan, s, heads, lists, firsts))
+    def body(inputs: _Inputs, lists: list[RowLists], unit: Ref, d_q: Ref, delta: Ref, smem: _Scratch) -> None:
+        warpgroup = warpgroup_index()
+        load_lse = functools.partial(_load_lse, smem, inputs)
+        compute_delta = functools.partial(_compute_delta, smem, inputs, delta)
+        pl.when(warpgroup == _P)(lambda: _run_scores_and_dq(scheduler, smem, lists, _P, load_lse, d_q))
+        pl.when(warpgroup == _DS)(lambda: _run_scores_and_dq(scheduler, smem, lists, _DS, compute_delta, d_q))
+        pl.when(warpgroup == 2)(lambda: _run_scatter(scheduler, smem, lists, dk_sums, unit))
+        pl.when(warpgroup == 3)(lambda: _run_producer(scheduler, smem, lists, inputs, table_starts))
 
     scratch = _Scratch(
-        heads=operand((2, 2, TILE, HALF), jnp.bfloat16),
-        rows=operand((2, TILE, HALF), jnp.bfloat16),
-        scores=operand((2, 2, TILE, TILE), jnp.bfloat16),
-        entries=plgpu.SMEM((_LISTS + 1, TILE), jnp.int32),
+        heads=swizzled_smem((2, 2, TILE, HALF_DIM), jnp.bfloat16),
+        kv=swizzled_smem((2, TILE, HALF_DIM), jnp.bfloat16),
+        scores=swizzled_smem((2, 2, TILE, TILE), jnp.bfloat16),
+        entries=plgpu.SMEM((_ENTRY_SLOTS + 1, TILE), jnp.int32),
         heads_full=plgpu.Barrier(),
         heads_free=plgpu.Barrier(num_arrivals=3, num_barriers=1),
-        rows_full=plgpu.Barrier(),
-        rows_free=plgpu.Barrier(num_arrivals=2, num_barriers=1),
-        weighed=plgpu.Barrier(),
-        scored=plgpu.Barrier(num_barriers=2),
+        kv_full=plgpu.Barrier(),
+        kv_free=plgpu.Barrier(num_arrivals=2, num_barriers=1),
+        p_ready=plgpu.Barrier(),
+        ds_ready=plgpu.Barrier(num_barriers=2),
         scores_free=plgpu.Barrier(num_barriers=2),
     )
-    results = jax.ShapeDtypeStruct((items, TILE, WIDTH), q.dtype), jax.ShapeDtypeStruct((items, TILE), jnp.float32)
-    d_q, baseline = launch(body, results, scratch, blocks, 4, "sparse_attention_backward")(
-        [whole_items(x).reshape(items, TILE, WIDTH) for x in (q, d_out, out)],
-        [whole_items(x).reshape(items, TILE) for x in (total, d_total)],
-        lists_of(sources, together),
-        unit,
-    )
-    d_tables = [scatter.read(part, unit).astype(q.dtype) for part in jnp.split(jax.freeze(sums), firsts[1:-1])]
-    # The sink is a logit whose row is zero.
-    d_sink = -(jnp.exp(sink - total) * baseline.reshape(padded[:2])[:tokens, :heads]).sum(axis=0)
-    return d_q.reshape(padded)[:tokens, :heads], d_tables, d_sink
+    outputs = (jax.ShapeDtypeStruct((items, TILE, HEAD_DIM), q.dtype), jax.ShapeDtypeStruct((items, TILE), jnp.float32))
+    name = KernelName.ATTENTION_BACKWARD
+    kernel = launch(body, name, outputs=outputs, blocks=blocks, warpgroups=4, scratch=[scratch])
+    inputs = _Inputs(*(pad_to_items(x).reshape(items, TILE, *x.shape[2:]) for x in (q, d_out, out, lse, d_lse)))
+    d_q, delta = kernel(inputs, row_lists(sources, tokens_in_item), unit)
+
+    d_tables = [scatter.read(sums, unit).astype(q.dtype) for sums in jnp.split(jax.freeze(dk_sums), table_starts[1:])]
+    delta = delta.reshape(padded_tokens, padded_heads)[:tokens, :heads]
+    d_sink = -(jnp.exp(sink - lse) * delta).sum(axis=0)  # The sink is a logit whose row is zero.
+    return Gradients(d_q.reshape(padded_tokens, padded_heads, HEAD_DIM)[:tokens, :heads], d_tables, d_sink)
 
 
-def _bound(q: Heads, tables: Sequence[Array], d_out: Heads, d_total: Array) -> Float32[Array, ""]:
-    """No element of dK is greater, as a head's probabilities sum to 1 at most. Rows that are not read may be NaN."""
-    rows = jnp.nan_to_num(jnp.concatenate(tables), posinf=0, neginf=0)
-    most_q, most_k, most_d, most_t = (jnp.abs(x).max().astype(jnp.float32) for x in (q, rows, d_out, d_total))
-    return float(d_total.size) * (most_d + _SCALE * most_q * (2 * WIDTH * most_d * most_k + most_t))
+def _dk_bound(q: Heads, tables: Sequence[Array], d_out: Heads, d_lse: Array) -> Float32[Array, ""]:
+    """Returns a number that no element of dK exceeds, since a head's probabilities sum to 1 at most."""
+    kv = jnp.nan_to_num(jnp.concatenate(tables), posinf=0, neginf=0)  # Rows that are not read may hold anything.
+    max_q, max_kv, max_d_out, max_d_lse = (jnp.abs(x).max().astype(jnp.float32) for x in (q, kv, d_out, d_lse))
+    of_one_head = max_d_out + SOFTMAX_SCALE * max_q * (2 * HEAD_DIM * max_d_out * max_kv + max_d_lse)
+    return float(d_lse.size) * of_one_head
 
 
-def _load(plan: Plan, s: _Scratch, heads: Sequence[Ref], lists: Any, firsts: Sequence[int]) -> None:
+def _run_producer(
+    scheduler: TileScheduler, smem: _Scratch, lists: list[RowLists], inputs: _Inputs, table_starts: Sequence[int]
+) -> None:
     plgpu.set_max_registers(40, action="decrease")
-    gather.init(s.landed)
+    gather.init(smem.landed)
 
-    def load_item(i: Array, first: Array) -> Array:
+    def load_item(i: Scalar, first_step: Scalar) -> Scalar:
         def load_heads() -> None:
-            claim(s.heads_free, 1, i)
-            for which in range(2):
-                gather.start(s.heads.at[which], heads[which].at[plan.item(i)], iota(TILE, ROWS), WIDTH, passing=True)
-            gather.arrive_when_landed(s.landed, jnp.int32(1))
-            plgpu.barrier_arrive(s.heads_full)
+            pipeline.acquire(smem.heads_free, 1, i)
+            for place, source in ((_Q, inputs.q), (_DO, inputs.d_out)):
+                rows = source.at[scheduler.item(i)]
+                gather.start(smem.heads.at[place], rows, iota(TILE, PER_ROW), HEAD_DIM, evict_first=True)
+            gather.arrive_when_landed(smem.landed, jnp.int32(_HEADS_LANDED))
+            plgpu.barrier_arrive(smem.heads_full)
 
-        def load_tile(offset: int, step: Array, table: Ref, entries: Array) -> None:
-            claim(s.rows_free, 1, step)
-            s.entries[lax.rem(step, _LISTS)] = jnp.where(entries >= 0, entries + (offset << plan.mask_bits), -1)
-            gather.start(s.rows, table, entries >> plan.mask_bits, WIDTH, passing=True)
-            gather.arrive_when_landed(s.landed, jnp.int32(0))
-            plgpu.barrier_arrive(s.rows_full)
-            pl.when(step == first)(load_heads)  # Their place is the last to come free.
+        def load_tile(table_start: int, step: Scalar, table: Ref, entries: Entries) -> None:
+            pipeline.acquire(smem.kv_free, 1, step)
+            renumbered = jnp.where(entries >= 0, entries + (table_start << scheduler.mask_bits), -1)
+            smem.entries[lax.rem(step, _ENTRY_SLOTS)] = renumbered
+            gather.start(smem.kv, table, entries >> scheduler.mask_bits, HEAD_DIM, evict_first=True)
+            gather.arrive_when_landed(smem.landed, jnp.int32(_KV_LANDED))
+            plgpu.barrier_arrive(smem.kv_full)
+            pl.when(step == first_step)(load_heads)  # After the first tile, since their place is the last to come free.
 
-        step = first
-        for walk, offset in zip(plan.walks(lists, i), firsts, strict=False):
-            step = walk.run(step, functools.partial(load_tile, offset))
+        step = first_step
+        for walk, table_start in zip(scheduler.walks(lists, i), table_starts, strict=True):
+            step = walk.run(step, functools.partial(load_tile, table_start))
         return step
 
-    lax.fori_loop(0, plan.own_items(), load_item, jnp.int32(0))
-    for free in (s.rows_free, s.heads_free):  # Leave no phase unobserved.
+    lax.fori_loop(0, scheduler.item_count(), load_item, jnp.int32(0))
+    for free in (smem.kv_free, smem.heads_free):  # Leaves no phase unobserved.
         plgpu.barrier_wait(free.at[0])
 
 
-def _await_heads(s: _Scratch, i: Array) -> None:
-    plgpu.barrier_wait(s.heads_full)
-    gather.wait(s.landed, jnp.int32(1), i)
+def _await_heads(smem: _Scratch, i: Scalar) -> None:
+    plgpu.barrier_wait(smem.heads_full)
+    gather.wait(smem.landed, jnp.int32(_HEADS_LANDED), i)
 
 
-def _totals(s: _Scratch, totals: Ref, i: Array, item: Array) -> Float32[Array, " 64"]:
-    """In units of log 2. Like `_baselines`, this waits for the item's heads."""
-    own = load(totals.at[item], ROWS) * LOG2E
-    _await_heads(s, i)
-    return own
+def _load_lse(smem: _Scratch, inputs: _Inputs, i: Scalar, item: Scalar) -> PerHead:
+    """Returns the item's `lse` times log2(e), once its Q and dO have landed."""
+    lse = load(inputs.lse.at[item], PER_ROW) * LOG2E
+    _await_heads(smem, i)
+    return lse
 
 
-def _baselines(s: _Scratch, out: Ref, d_totals: Ref, baselines: Ref, i: Array, item: Array) -> Float32[Array, " 64"]:
-    """dO · O - d total"""
-    starts, own = range(0, HALF, 64), -load(d_totals.at[item], ROWS)
+def _compute_delta(smem: _Scratch, inputs: _Inputs, deltas: Ref, i: Scalar, item: Scalar) -> PerHead:
+    """Returns dO · O - d lse once the item's Q and dO have landed, and stores it for the sink's gradient."""
+    columns = range(0, HALF_DIM, 64)
+    minus_d_lse = -load(inputs.d_lse.at[item], PER_ROW)
 
-    def add(half: Array, own: Array) -> Array:
-        runs = [evict_first.load(out.at[item, :, pl.ds(half * HALF + start, 64)], WIDTH) for start in starts]
-        pl.when(half == 0)(lambda: _await_heads(s, i))
-        for start, run in zip(starts, runs, strict=True):
-            d_run = plgpu.load(s.heads.at[1, half, :, pl.ds(start, 64)], layout=MATRIX)
-            own += (run.astype(jnp.float32) * d_run.astype(jnp.float32)).sum(axis=1)
-        return own
+    def add_half(half: Scalar, delta: PerHead) -> PerHead:
+        runs = [evict_first.load(inputs.out.at[item, :, pl.ds(half * HALF_DIM + c, 64)], HEAD_DIM) for c in columns]
+        pl.when(half == 0)(lambda: _await_heads(smem, i))
+        for column, out in zip(columns, runs, strict=True):
+            d_out = plgpu.load(smem.heads.at[_DO, half, :, pl.ds(column, 64)], layout=WGMMA)
+            delta += (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=1)
+        return delta
 
-    own = lax.fori_loop(0, anew(2, item), add, own)
-    baselines[item] = own
-    return own
+    delta = lax.fori_loop(0, opaque(2, item), add_half, minus_d_lse)
+    deltas[item] = delta
+    return delta
 
 
-def _score(plan: Plan, s: _Scratch, tiles: Any, half: int, start: Callable[..., Array], d_q: Ref) -> None:
+def _run_scores_and_dq(
+    scheduler: TileScheduler,
+    smem: _Scratch,
+    lists: list[RowLists],
+    role: int,
+    open_item: Callable[[Scalar, Scalar], PerHead],
+    d_q: Ref,
+) -> None:
+    """Runs warpgroup `role`, `_P` or `_DS`, which is also its half of dQ. `open_item` gives it `lse` or delta."""
     plgpu.set_max_registers(192, action="increase")
-    quarters = [pl.ds(start, _QUARTER) for start in (0, _QUARTER)]
+    quarter = HEAD_DIM // 4
+    quarters = [pl.ds(0, quarter), pl.ds(quarter, quarter)]
+    left_operand = _Q if role == _P else _DO
 
-    def products(step: Array, acc: Ref) -> Array:
-        for part in (anew(0, step), anew(1, step)):
-            plgpu.wgmma(acc, s.heads.at[half, part], s.rows.at[part].transpose((1, 0)))
+    def multiply_by_kv(step: Scalar, acc: Ref) -> Array:
+        for half in (opaque(0, step), opaque(1, step)):
+            plgpu.wgmma(acc, smem.heads.at[left_operand, half], smem.kv.at[half].transpose((1, 0)))
         return acc[...]
 
-    def score_item(i: Array, first: Array) -> Array:
-        last, own = first + tiles(i), start(i, plan.item(i))
+    def write_p(step: Scalar, logits: Array, lse: PerHead) -> None:
+        probs = jnp.exp2(logits * (SOFTMAX_SCALE * LOG2E) - by_row(lse, TILE))
+        probs = jnp.where(scheduler.mask(smem.entries.at[lax.rem(step, _ENTRY_SLOTS)]), probs, 0).astype(jnp.bfloat16)
+        smem.scores[pipeline.acquire(smem.scores_free, 2, step), _P] = probs
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(smem.p_ready)
+
+    def write_ds(buffer: Scalar, d_probs: Array, delta: PerHead) -> None:
+        plgpu.barrier_wait(smem.p_ready)
+        probs = plgpu.load(smem.scores.at[buffer, _P], layout=WGMMA).astype(jnp.float32)
+        smem.scores[buffer, _DS] = (probs * (d_probs - by_row(delta, TILE)) * SOFTMAX_SCALE).astype(jnp.bfloat16)
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(smem.ds_ready.at[buffer])
+
+    def run_item(i: Scalar, first_step: Scalar) -> Scalar:
+        end_step = first_step + scheduler.tile_count(lists, i)
+        lse_or_delta = open_item(i, scheduler.item(i))
 
         def accumulate(*accs: Ref) -> None:
-            @pl.loop(first, last)
-            def _(step: Array) -> None:
-                plgpu.barrier_wait(s.rows_full)
-                gather.wait(s.landed, jnp.int32(0), step)
-                z, buffer = pl.run_scoped(functools.partial(products, step), accumulator(TILE)), step & 1
-                if half == 0:
-                    weights = jnp.exp2(z * (_SCALE * LOG2E) - by_row(own, TILE))
-                    weights = jnp.where(plan.visible(s.entries.at[lax.rem(step, _LISTS)]), weights, 0)
-                    s.scores[claim(s.scores_free, 2, step), 0] = weights.astype(jnp.bfloat16)
-                    plgpu.commit_smem()
-                    plgpu.barrier_arrive(s.weighed)
+            @pl.loop(first_step, end_step)
+            def _(step: Scalar) -> None:
+                plgpu.barrier_wait(smem.kv_full)
+                gather.wait(smem.landed, jnp.int32(_KV_LANDED), step)
+                product = pl.run_scoped(functools.partial(multiply_by_kv, step), wgmma.accumulator(TILE))
+                buffer = step & 1
+                if role == _P:
+                    write_p(step, product, lse_or_delta)
                 else:
-                    plgpu.barrier_wait(s.weighed)
-                    weights = plgpu.load(s.scores.at[buffer, 0], layout=MATRIX).astype(jnp.float32)
-                    s.scores[buffer, 1] = (weights * (z - by_row(own, TILE)) * _SCALE).astype(jnp.bfloat16)
-                    plgpu.commit_smem()
-                    plgpu.barrier_arrive(s.scored.at[buffer])
-                plgpu.barrier_wait(s.scored.at[buffer])
+                    write_ds(buffer, product, lse_or_delta)
+                plgpu.barrier_wait(smem.ds_ready.at[buffer])
                 for acc, columns in zip(accs, quarters, strict=True):
-                    plgpu.wgmma(acc, s.scores.at[buffer, 1], s.rows.at[anew(half, step), :, columns])
+                    plgpu.wgmma(acc, smem.scores.at[buffer, _DS], smem.kv.at[opaque(role, step), :, columns])
                 plgpu.wgmma_wait(0)
-                arrive_if(step < last - 1, s.rows_free.at[0])
+                pipeline.arrive_if(step < end_step - 1, smem.kv_free.at[0])  # The last tile's place is kept for dQ.
 
-            release(s.heads_free.at[0])
+            pipeline.release(smem.heads_free.at[0])
             for acc, columns in zip(accs, quarters, strict=True):
-                s.rows[anew(half, last), :, columns] = acc[...].astype(jnp.bfloat16)
+                smem.kv[opaque(role, end_step), :, columns] = acc[...].astype(jnp.bfloat16)
             plgpu.commit_smem()
-            evict_first.store(s.rows.at[anew(half, last)], d_q.at[plan.item(i), :, pl.ds(half * HALF, HALF)], WIDTH)
-            release(s.rows_free.at[0])
+            staged = smem.kv.at[opaque(role, end_step)]
+            evict_first.store(staged, d_q.at[scheduler.item(i), :, pl.ds(role * HALF_DIM, HALF_DIM)], HEAD_DIM)
+            pipeline.release(smem.kv_free.at[0])
 
-        pl.run_scoped(accumulate, *[accumulator(_QUARTER)] * 2)
-        return last
+        pl.run_scoped(accumulate, wgmma.accumulator(quarter), wgmma.accumulator(quarter))
+        return end_step
 
-    steps = lax.fori_loop(0, plan.own_items(), score_item, jnp.int32(0))
-    if half == 0:
-        drain(s.scores_free, 2, steps)
+    steps = lax.fori_loop(0, scheduler.item_count(), run_item, jnp.int32(0))
+    if role == _P:
+        pipeline.drain(smem.scores_free, 2, steps)
 
 
-def _scatter(plan: Plan, s: _Scratch, tiles: Any, sums: Ref, unit: Ref | None) -> None:
+def _run_scatter(scheduler: TileScheduler, smem: _Scratch, lists: list[RowLists], sums: Ref, unit: Ref | None) -> None:
     plgpu.set_max_registers(88, action="decrease")
-    own_unit = None if unit is None else unit[0]
+    unit_value = None if unit is None else unit[0]
 
-    def scatter_item(i: Array, first: Array) -> Array:
-        last = first + tiles(i)
-        _await_heads(s, i)
+    def scatter_tile(step: Scalar) -> None:
+        buffer = step & 1
+        plgpu.barrier_wait(smem.ds_ready.at[buffer])
+        rows = load(smem.entries.at[lax.rem(step, _ENTRY_SLOTS)], PER_ROW) >> scheduler.mask_bits
 
-        @pl.loop(first, last)
-        def _(step: Array) -> None:
-            buffer = step & 1
-            plgpu.barrier_wait(s.scored.at[buffer])
-            rows = load(s.entries.at[lax.rem(step, _LISTS)], ROWS) >> plan.mask_bits
+        def compute_run(run: Scalar, meanwhile: Callable[[], None]) -> Array:
+            half, run_in_half = div_rem(run, HALF_DIM // _DK_RUN)
+            columns = pl.ds(run_in_half * _DK_RUN, _DK_RUN)
 
-            def product(run: Array, meanwhile: Callable[[], None]) -> Array:
-                half, columns = lax.div(run, HALF // _RUN), pl.ds(lax.rem(run, HALF // _RUN) * _RUN, _RUN)
+            def multiply(acc: Ref) -> Array:
+                for left, right in ((_P, _DO), (_DS, _Q)):
+                    transposed = smem.scores.at[buffer, left].transpose((1, 0))
+                    plgpu.wgmma(acc, transposed, smem.heads.at[right, half, :, columns])
+                meanwhile()
+                return acc[...]
 
-                def multiply(acc: Ref) -> Array:
-                    for which in range(2):
-                        right = s.heads.at[1 - which, half, :, columns]
-                        plgpu.wgmma(acc, s.scores.at[buffer, which].transpose((1, 0)), right)
-                    meanwhile()
-                    return acc[...]
+            return pl.run_scoped(multiply, wgmma.accumulator(_DK_RUN))
 
-                return pl.run_scoped(multiply, accumulator(_RUN))
+        def add_run(run: Scalar, dk: Array) -> None:
+            scatter.add(sums, rows, run * _DK_RUN, dk, unit_value)
 
-            def add(run: Array, d_rows: Array) -> None:
-                scatter.add(sums, rows, run * _RUN, d_rows, own_unit)
+        def add_and_compute_next(run: Scalar, dk: Array) -> Array:
+            return compute_run(run + 1, meanwhile=lambda: add_run(run, dk))
 
-            def following(run: Array, d_rows: Array) -> Array:
-                return product(run + 1, lambda: add(run, d_rows))
+        last_run = jnp.int32(HEAD_DIM // _DK_RUN - 1)
+        dk = compute_run(opaque(0, step), meanwhile=lambda: None)
+        dk = lax.fori_loop(0, last_run, add_and_compute_next, dk)
+        add_run(last_run, dk)
+        pipeline.release(smem.scores_free.at[buffer])
 
-            last_run = jnp.int32(WIDTH // _RUN - 1)
-            add(last_run, lax.fori_loop(0, last_run, following, product(anew(0, step), lambda: None)))
-            release(s.scores_free.at[buffer])
+    def run_item(i: Scalar, first_step: Scalar) -> Scalar:
+        end_step = first_step + scheduler.tile_count(lists, i)
+        _await_heads(smem, i)
+        pl.loop(first_step, end_step)(scatter_tile)
+        plgpu.barrier_arrive(smem.heads_free.at[0])
+        return end_step
 
-        plgpu.barrier_arrive(s.heads_free.at[0])
-        return last
-
-    lax.fori_loop(0, plan.own_items(), scatter_item, jnp.int32(0))
+    lax.fori_loop(0, scheduler.item_count(), run_item, jnp.int32(0))

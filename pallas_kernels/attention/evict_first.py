@@ -1,43 +1,65 @@
-"""Loads and stores of bfloat16 that is touched once, and so should be the first to leave the L2 cache.
+"""Loads and stores of bfloat16 that is touched once, and so should be the first to leave the L2 cache."""
 
-The rows in global memory are `stride` values apart.
-"""
-
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import MATRIX, Ref, swizzled
+from pallas_kernels.mosaic.layouts import bfloat16_tile
+from pallas_kernels.mosaic.types import Ref
 
-_THREAD = ptx.EVICT_FIRST + ".reg .b32 t, warp, lane; mov.u32 t, %tid.x; bfe.u32 warp, t, 5, 2; and.b32 lane, t, 31;"
+_PROLOGUE = f"""{ptx.EVICT_FIRST}
+    .reg .b32 thread, warp, lane;
+    mov.u32 thread, %tid.x;
+    bfe.u32 warp, thread, 5, 2;
+    and.b32 lane, thread, 31;"""
 
 
 def load(source: Ref, stride: int) -> BFloat16[Array, "64 64"]:
-    """Into wgmma's layout."""
+    """Loads 64 × 64 values from global memory, whose rows are `stride` values apart, into the `WGMMA` layout."""
     if target.interpreting():
         return source[...]
-    text = f"""{_THREAD} .reg .b64 at;
-        shr.u32 t, lane, 2; mad.lo.u32 t, warp, 16, t; mad.wide.u32 at, t, {2 * stride}, $16;
-        and.b32 t, lane, 3; mad.wide.u32 at, t, 4, at;"""
-    for word, (run, half) in enumerate(np.ndindex(8, 2)):
-        text += f"\nld.global.nc.L2::cache_hint.b32 ${word}, [at+{16 * (run + half * stride)}], policy;"
-    return ptx.asm(text, ptx.Global(source), returns=plgpu.ShapeDtypeStruct((64, 64), jnp.bfloat16, MATRIX))
+    row_bytes = 2 * stride
+    text = f"""{_PROLOGUE}
+        .reg .b32 row, quad_lane;
+        .reg .b64 address;
+        shr.u32 row, lane, 2;
+        mad.lo.u32 row, warp, 16, row;
+        mad.wide.u32 address, row, {row_bytes}, $source;
+        and.b32 quad_lane, lane, 3;
+        mad.wide.u32 address, quad_lane, 4, address;"""
+    for group, row in np.ndindex(8, 2):
+        offset = 16 * group + 8 * row * row_bytes
+        text += f"\nld.global.nc.L2::cache_hint.b32 $out[{2 * group + row}], [address+{offset}], policy;"
+    return ptx.asm(text, source=ptx.Global(source), returns=bfloat16_tile(64))
 
 
-def store(tile: Ref, out: Ref, stride: int) -> None:
-    """From a wgmma operand of 64 × 256. Each warp writes a row with each instruction."""
+def store(tile: Ref, destination: Ref, stride: int) -> None:
+    """Copies a tile out of shared memory. Each warp takes 16 rows, and writes one with each instruction.
+
+    Args:
+        tile: 64 × 256, a `swizzled_smem`.
+        destination: 64 × 256, in global memory.
+        stride: How many values apart its rows are.
+    """
     if target.interpreting():
-        out[...] = tile[...]
+        destination[...] = tile[...]
         return
-    text = f"""{_THREAD} .reg .b32 from, x<4>; .reg .b64 to;
-        shr.u32 t, lane, 3; mad.lo.u32 from, t, 1024, $0; mad.lo.u32 from, warp, 8192, from;
-        and.b32 t, lane, 7; mad.lo.u32 from, t, 16, from;
-        mad.wide.u32 to, warp, {32 * stride}, $1; mad.wide.u32 to, lane, 16, to;"""
+    row_bytes = 2 * stride
+    text = f"""{_PROLOGUE}
+        .reg .b32 atom, chunk, base, from, word<4>;
+        .reg .b64 to;
+        shr.u32 atom, lane, 3;
+        mad.lo.u32 base, atom, 1024, $tile;
+        mad.lo.u32 base, warp, 8192, base;
+        and.b32 chunk, lane, 7;
+        mad.lo.u32 base, chunk, 16, base;
+        mad.wide.u32 to, warp, {16 * row_bytes}, $destination;
+        mad.wide.u32 to, lane, 16, to;"""
     for row in range(16):
+        atom_down, row_in_atom = divmod(row, 8)
         text += f"""
-            xor.b32 t, from, {row % 8 * 16}; ld.shared.v4.b32 {{x0, x1, x2, x3}}, [t+{row // 8 * 4096 + row % 8 * 128}];
-            st.global.L2::cache_hint.v4.b32 [to+{2 * stride * row}], {{x0, x1, x2, x3}}, policy;"""
-    ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), ptx.Global(out, written=True))
+            xor.b32 from, base, {row_in_atom * 16};
+            ld.shared.v4.b32 {{word0, word1, word2, word3}}, [from+{atom_down * 4096 + row_in_atom * 128}];
+            st.global.L2::cache_hint.v4.b32 [to+{row * row_bytes}], {{word0, word1, word2, word3}}, policy;"""
+    ptx.asm(text, tile=ptx.Shared(tile, swizzled=True), destination=ptx.Global(destination, written=True))

@@ -1,18 +1,26 @@
-"""Sparse attention over gathered 512-wide rows, each both key and value.
+"""Sparse attention over gathered rows of 512, each of which is both key and value.
 
-A persistent block takes item after item through a ring of three 64 × 512 slots, first its queries and then its rows, a
-tile at a time. A slot passes from warpgroup to warpgroup:
+Tiling: a persistent block takes item after item of 64 query heads, and an item takes its KV rows in tiles of 64 (see
+    `tile_scheduler`). When items are too few to occupy the chip, each is split over its tiles, and `merge` joins the
+    parts. All passes through a ring of three slots of 64 × 512: first an item's queries, and then its tiles.
+Warps: a slot passes from warpgroup to warpgroup.
 
-    loader ── full ──> scorer (QKᵀ, online softmax) ── scored ──> two mixers (PV, 256 columns each) ── free ──> loader
+        producer (3) ── full ──> softmax (2) ── scored ──> two PV warpgroups (0, 1) ── free ──> producer
 
-The scorer moves the queries out of their slot, which then carries the previous item's output back to memory.
-
-When items are too few to occupy the chip, each is split over its tiles, and the parts are merged afterwards.
+    The producer loads queries by TMA and gathers KV rows, dequantizing those that are FP8. The softmax warpgroup moves
+    the queries out of their slot, and then for each tile computes QKᵀ and the online softmax. It leaves the
+    probabilities P, and the factor by which the output so far must be rescaled. Each PV warpgroup accumulates 256
+    columns of the output. The slot that the queries have left carries the previous item's output back to memory, with
+    1 / row_sum as its factor. So one more slot, an empty one, follows a block's last item.
+Budget: 226 KiB of shared memory: 192 for the ring, 16 for the queries' last 128 columns, 16 for two tiles of P, and 2
+    for the factors and entries. The softmax warpgroup has 160 registers a thread, of which 96 hold the queries' other
+    384 columns and 32 the logits. A PV warpgroup has 160, with 128 for the output. The producer has 32.
 """
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,57 +31,61 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import target
 from pallas_kernels.attention import fp8_gather, rope
+from pallas_kernels.attention.merge import merge_splits
 from pallas_kernels.attention.rope import Angles
-from pallas_kernels.attention.sources import FP8Rows, KVSource
-from pallas_kernels.attention.tile_scheduler import (
-    HALF,
-    LOG2E,
-    TILE,
-    WIDTH,
-    Plan,
-    lists_of,
-    tokens_per_item,
-    whole_items,
-)
-from pallas_kernels.mosaic import gather, vectors
-from pallas_kernels.mosaic.common import (
-    MATRIX,
-    ROWS,
-    Ref,
-    accumulator,
-    arrive_if,
-    by_row,
-    claim,
-    drain,
-    launch,
-    load,
-    operand,
-    pad_to,
-)
+from pallas_kernels.attention.sources import HALF_DIM, HEAD_DIM, TILE, FP8Rows, KVSource, RowLists, row_lists
+from pallas_kernels.attention.tile_scheduler import Entries, TileScheduler, pad_to_items, tokens_per_item
+from pallas_kernels.mosaic import gather, pipeline, wgmma
+from pallas_kernels.mosaic.launch import KernelName, launch, warpgroup_index
+from pallas_kernels.mosaic.layouts import PER_ROW, WGMMA, by_row, load, swizzled_smem, zeros
+from pallas_kernels.mosaic.sizes import pad_to
+from pallas_kernels.mosaic.types import Ref, Scalar
 
-SLOTS = 3
-TAIL = 128
-"""The queries' last columns stay in shared memory: the scorer's registers hold the rest."""
+SOFTMAX_SCALE = HEAD_DIM**-0.5
+LOG2E = math.log2(math.e)
+_SLOTS = 3
+_TAIL = 128
+"""The queries' last columns, which stay in shared memory."""
 _MOST_SPLITS = 32
+PerHead = Float32[Array, " 64"]
 
 
 class _Scratch(NamedTuple):
     ring: Ref
-    tail: Ref
-    weights: Ref
-    """Two tiles of unnormalised probabilities."""
+    """Each slot is two halves of 64 × 256."""
+    q_tail: Ref
+    probs: Ref
+    """Two tiles of probabilities, which are not normalised."""
     factors: Ref
     """For each slot, what the output so far is multiplied by."""
     entries: Ref
-    """For each slot, its rows' entries; and then the gather's barriers, as a buffer of their own would take 1 KB."""
+    """For each slot, its rows' entries; and then `landed`, since a buffer of its own would take 1 KiB."""
     full: Ref
     scored: Ref
     free: Ref
-    weights_free: Ref
+    probs_free: Ref
 
     @property
     def landed(self) -> Ref:
-        return self.entries.at[SLOTS, : 2 * SLOTS]
+        """The gather's barriers, one for each slot."""
+        return self.entries.at[_SLOTS, : 2 * _SLOTS]
+
+
+class _Softmax(NamedTuple):
+    """The state of the online softmax."""
+
+    row_max: PerHead
+    """The largest scaled logit so far, times log2(e)."""
+    row_sum: PerHead
+
+
+class _Progress(NamedTuple):
+    """What the softmax warpgroup takes from one item to the next."""
+
+    step: Scalar
+    """How many slots have passed."""
+    row_sum: PerHead
+    """Of the item before, whose output is yet to be normalised."""
 
 
 def sparse_attention(
@@ -83,236 +95,263 @@ def sparse_attention(
     angles: Angles | None = None,
     eps: float = 0,
 ) -> tuple[BFloat16[Array, "t heads 512"], Float32[Array, "t heads"]]:
-    """The output, and the log of the softmax's denominator.
+    """Attends, with one softmax over the rows of all sources and the sink.
 
-    With `angles`, each query is first normed and its last 64 dims are turned, and those of the output are turned back.
+    Args:
+        q: The queries, with up to 128 heads.
+        sources: The KV rows, and which of them each token sees.
+        sink: For each head, a logit that has no value.
+        angles: If given, each query is first RMS-normalised and its last 64 dims are rotated, and those of the output
+            are rotated back.
+        eps: The epsilon of that norm.
+
+    Returns:
+        The output, and `lse`: the log of the softmax's denominator.
     """
     tokens, heads, _ = q.shape
-    together = tokens_per_item(heads)
-    q = whole_items(q)
-    sink = jnp.tile(pad_to(sink, 0, TILE // together), together).reshape(-1, TILE)
-    items = q.size // (TILE * WIDTH)
+    tokens_in_item = tokens_per_item(heads)
+    q = pad_to_items(q)
+    sink = jnp.tile(pad_to(sink, 0, TILE // tokens_in_item), tokens_in_item).reshape(-1, TILE)
+    query_tiles = q.size // (TILE * HEAD_DIM)
     most_tiles = sum(pl.cdiv(source.width, TILE) for source in sources)
-    splits = max(1, min(target.multiprocessors() // items, most_tiles, _MOST_SPLITS))
-    plan = Plan(items * splits, min(items * splits, target.multiprocessors()), together, len(sink), splits)
+    splits = max(1, min(target.multiprocessors() // query_tiles, most_tiles, _MOST_SPLITS))
+    items = query_tiles * splits
+    blocks = min(items, target.multiprocessors())
+    scheduler = TileScheduler(items, blocks, tokens_in_item, items_per_token=len(sink), splits=splits)
 
-    def body(q: Ref, lists: Any, sink: Ref, angles: Any, out: Ref, totals: Ref, *scratch: Ref) -> None:
-        s, role = _Scratch(*scratch), lax.axis_index("wg")
-        tiles = functools.partial(plan.tiles, lists)
-        pl.when(role < 2)(lambda: _mix(plan, s, tiles, angles, out))
-        pl.when(role == 2)(lambda: _score(plan, s, tiles, sink, angles, eps, totals))
-        pl.when(role == 3)(lambda: _load(plan, s, q, lists))
+    def body(q: Ref, lists: list[RowLists], sink: Ref, angles: Ref, out: Ref, lse: Ref, smem: _Scratch) -> None:
+        warpgroup = warpgroup_index()
+        pl.when(warpgroup < 2)(lambda: _run_pv(scheduler, smem, lists, angles, out))
+        pl.when(warpgroup == 2)(lambda: _run_softmax(scheduler, smem, lists, sink, angles, eps, lse))
+        pl.when(warpgroup == 3)(lambda: _run_producer(scheduler, smem, lists, q))
 
     scratch = _Scratch(
-        ring=operand((SLOTS, 2, TILE, HALF), jnp.bfloat16),
-        tail=operand((TILE, TAIL), jnp.bfloat16),
-        weights=operand((2, TILE, TILE), jnp.bfloat16),
-        factors=plgpu.SMEM((SLOTS, TILE), jnp.float32),
-        entries=plgpu.SMEM((SLOTS + 1, TILE), jnp.int32),
-        full=plgpu.Barrier(num_arrivals=2, num_barriers=SLOTS),
-        scored=plgpu.Barrier(num_barriers=SLOTS),
-        free=plgpu.Barrier(num_arrivals=2, num_barriers=SLOTS),
-        weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        ring=swizzled_smem((_SLOTS, 2, TILE, HALF_DIM), jnp.bfloat16),
+        q_tail=swizzled_smem((TILE, _TAIL), jnp.bfloat16),
+        probs=swizzled_smem((2, TILE, TILE), jnp.bfloat16),
+        factors=plgpu.SMEM((_SLOTS, TILE), jnp.float32),
+        entries=plgpu.SMEM((_SLOTS + 1, TILE), jnp.int32),
+        full=plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
+        scored=plgpu.Barrier(num_barriers=_SLOTS),
+        free=plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
+        probs_free=plgpu.Barrier(num_arrivals=2, num_barriers=2),
     )
-    outputs = (
-        jax.ShapeDtypeStruct((plan.items, TILE, WIDTH), q.dtype),
-        jax.ShapeDtypeStruct((plan.items, TILE), jnp.float32),
-    )
-    out, totals = launch(body, outputs, scratch, plan.blocks, 4, "sparse_attention")(
-        q.reshape(items, TILE, WIDTH), lists_of(sources, together), sink, angles
-    )
+    outputs = (jax.ShapeDtypeStruct((items, TILE, HEAD_DIM), q.dtype), jax.ShapeDtypeStruct((items, TILE), jnp.float32))
+    kernel = launch(body, KernelName.ATTENTION, outputs=outputs, blocks=blocks, warpgroups=4, scratch=[scratch])
+    out, lse = kernel(q.reshape(query_tiles, TILE, HEAD_DIM), row_lists(sources, tokens_in_item), sink, angles)
     if splits > 1:
-        out, totals = _merged(out.reshape(items, splits, TILE, WIDTH), totals.reshape(items, splits, TILE))
-    return out.reshape(q.shape)[:tokens, :heads], totals.reshape(q.shape[:2])[:tokens, :heads]
+        out, lse = merge_splits(out.reshape(-1, splits, TILE, HEAD_DIM), lse.reshape(-1, splits, TILE))
+    return out.reshape(q.shape)[:tokens, :heads], lse.reshape(q.shape[:2])[:tokens, :heads]
 
 
-def _load(plan: Plan, s: _Scratch, q: Ref, lists: Any) -> None:
+def _run_producer(scheduler: TileScheduler, smem: _Scratch, lists: list[RowLists], q: Ref) -> None:
     plgpu.set_max_registers(32, action="decrease")
-    gather.init(s.landed)
+    gather.init(smem.landed)
 
-    def announce(slot: Array) -> None:
-        for _ in range(2):  # The queries' two copies arrive once each.
-            plgpu.barrier_arrive(s.full.at[slot])
+    def mark_full(slot: Scalar) -> None:
+        for _ in range(2):  # `full` counts to two, for the queries' two copies.
+            plgpu.barrier_arrive(smem.full.at[slot])
 
-    def load_tile(step: Array, table: Ref, entries: Array) -> None:
-        slot = claim(s.free, SLOTS, step)
-        s.entries[slot] = entries
+    def load_tile(step: Scalar, table: Ref, entries: Entries) -> None:
+        slot = pipeline.acquire(smem.free, _SLOTS, step)
+        smem.entries[slot] = entries
+        rows = entries >> scheduler.mask_bits
         if isinstance(table, FP8Rows):
-            fp8_gather.start(s.ring.at[slot], table, entries >> plan.mask_bits)
-            fp8_gather.finish(s.ring.at[slot])
+            fp8_gather.start(smem.ring.at[slot], table, rows)
+            fp8_gather.finish(smem.ring.at[slot])
         else:
-            gather.start(s.ring.at[slot], table, entries >> plan.mask_bits, WIDTH)
-        gather.arrive_when_landed(s.landed, slot)
-        announce(slot)
+            gather.start(smem.ring.at[slot], table, rows, HEAD_DIM)
+        gather.arrive_when_landed(smem.landed, slot)
+        mark_full(slot)
 
-    def load_item(i: Array, step: Array) -> Array:
-        walks, slot = plan.walks(lists, i), claim(s.free, SLOTS, step)
+    def load_item(i: Scalar, step: Scalar) -> Scalar:
+        walks = scheduler.walks(lists, i)
+        slot = pipeline.acquire(smem.free, _SLOTS, step)
         for half in range(2):
-            columns = q.at[plan.queries(i), :, pl.ds(half * HALF, HALF)]
-            plgpu.copy_gmem_to_smem(columns, s.ring.at[slot, half], s.full.at[slot])
-        gather.arrive_when_landed(s.landed, slot)
-        return functools.reduce(lambda step, walk: walk.run(step, load_tile), walks, step + 1)
+            columns = q.at[scheduler.query_tile(i), :, pl.ds(half * HALF_DIM, HALF_DIM)]
+            plgpu.copy_gmem_to_smem(columns, smem.ring.at[slot, half], smem.full.at[slot])
+        gather.arrive_when_landed(smem.landed, slot)  # Nothing was gathered, but its phases keep step with the ring.
+        step += 1
+        for walk in walks:
+            step = walk.run(step, load_tile)
+        return step
 
-    steps = lax.fori_loop(0, plan.own_items(), load_item, jnp.int32(0))
-    announce(claim(s.free, SLOTS, steps))  # For the last output.
-    drain(s.free, SLOTS, steps + 1)
+    steps = lax.fori_loop(0, scheduler.item_count(), load_item, jnp.int32(0))
+    mark_full(pipeline.acquire(smem.free, _SLOTS, steps))  # An empty slot, for the last item's output.
+    pipeline.drain(smem.free, _SLOTS, steps + 1)
 
 
-def _score(plan: Plan, s: _Scratch, tiles: Any, sink: Ref, angles: Any, eps: float, totals: Ref) -> None:
+def _run_softmax(
+    scheduler: TileScheduler,
+    smem: _Scratch,
+    lists: list[RowLists],
+    sink: Ref,
+    angles: Angles | None,
+    eps: float,
+    lse: Ref,
+) -> None:
     plgpu.set_max_registers(160, action="increase")
-    scale = WIDTH**-0.5 * LOG2E
+    scale = SOFTMAX_SCALE * LOG2E  # The GPU's exponential is in base 2.
 
-    def open_slot(step: Array, total: Array) -> Array:
-        slot = lax.rem(step, SLOTS)
-        plgpu.barrier_wait(s.full.at[slot])
-        s.factors[slot] = 1 / total
+    def await_query_slot(progress: _Progress) -> Scalar:
+        """Also leaves the factor that normalises the previous item's output, which that slot is to carry."""
+        slot = lax.rem(progress.step, _SLOTS)
+        plgpu.barrier_wait(smem.full.at[slot])
+        smem.factors[slot] = 1 / progress.row_sum
         return slot
 
-    def hand_over(step: Array) -> None:
-        plgpu.barrier_arrive(s.scored.at[lax.rem(step, SLOTS)])
+    def mark_scored(step: Scalar) -> None:
+        plgpu.barrier_arrive(smem.scored.at[lax.rem(step, _SLOTS)])
 
-    def score_item(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        step, total = carry
-        count = tiles(i)
-        # The sink is a first logit with no value. Logits are kept in units of log 2.
-        peak = load(sink.at[lax.rem(plan.queries(i), plan.items_per_token)], ROWS) * LOG2E
-        peak = jnp.maximum(peak + jnp.where(lax.rem(plan.item(i), plan.splits) == 0, 0, -jnp.inf), -1e30)
-        slot = open_slot(step, total)
-        factors = _inverse_rms(s.ring.at[slot], eps) if angles else None
-
-        def run(c: int) -> Array:  # Of 64 columns, which share their addresses.
-            x = plgpu.load(s.ring.at[slot, c // HALF, :, pl.ds(c % HALF, 64)], layout=MATRIX)
-            return x if factors is None else rope.scaled(x, factors)
-
-        for c in range(0, TAIL, 64):
-            s.tail[:, pl.ds(c, 64)] = run(WIDTH - TAIL + c)
-        if angles:
-            _turn(plan, i, s.tail.at[:, TAIL - 64 :], angles, back=False)
-        q = [run(c) for c in range(0, WIDTH - TAIL, 64)]
-        left, right = jnp.concatenate(q[: HALF // 64], axis=1), jnp.concatenate(q[HALF // 64 :], axis=1)
+    def run_item(i: Scalar, progress: _Progress) -> _Progress:
+        tiles = scheduler.tile_count(lists, i)
+        sink_logit = _sink_logit(scheduler, sink, i)
+        query_slot = await_query_slot(progress)
+        q_left, q_right = _take_queries(scheduler, smem, i, query_slot, angles, eps)
         plgpu.commit_smem()
-        hand_over(step)
-        first = step + 1
+        mark_scored(progress.step)
+        first_step = progress.step + 1
 
-        def tile(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            peak, total = carry
-            slot = lax.rem(step, SLOTS)
-            plgpu.barrier_wait(s.full.at[slot])
-            gather.wait(s.landed, slot, lax.div(step, SLOTS))
+        def run_tile(step: Scalar, softmax: _Softmax) -> _Softmax:
+            slot = lax.rem(step, _SLOTS)
+            plgpu.barrier_wait(smem.full.at[slot])
+            # Its fence also shows the previous tile's probabilities to the PV warpgroups' wgmma.
+            gather.wait(smem.landed, slot, lax.div(step, _SLOTS))
 
-            def logits(acc: Ref) -> Array:
-                plgpu.wgmma(acc, left, s.ring.at[slot, 0].transpose((1, 0)))
-                plgpu.wgmma(acc, right, s.ring.at[slot, 1, :, : HALF - TAIL].transpose((1, 0)))
-                # Only now, so that the previous tile's PV runs under this tile's softmax.
-                arrive_if(step > first, s.scored.at[lax.rem(step - 1, SLOTS)])
-                plgpu.wgmma(acc, s.tail, s.ring.at[slot, 1, :, HALF - TAIL :].transpose((1, 0)))
+            def multiply(acc: Ref) -> Array:
+                plgpu.wgmma(acc, q_left, smem.ring.at[slot, 0].transpose((1, 0)))
+                plgpu.wgmma(acc, q_right, smem.ring.at[slot, 1, :, : HALF_DIM - _TAIL].transpose((1, 0)))
+                # The previous tile is handed over only now, so that its PV runs under this tile's softmax.
+                pipeline.arrive_if(step > first_step, smem.scored.at[lax.rem(step - 1, _SLOTS)])
+                plgpu.wgmma(acc, smem.q_tail, smem.ring.at[slot, 1, :, HALF_DIM - _TAIL :].transpose((1, 0)))
                 return acc[...]
 
-            z = pl.run_scoped(logits, accumulator(TILE))
-            z = jnp.where(plan.visible(s.entries.at[slot]), z, -jnp.inf)
-            new_peak = jnp.maximum(peak, z.max(axis=1) * scale)
-            factor, weights = jnp.exp2(peak - new_peak), jnp.exp2(z * scale - by_row(new_peak, TILE))
-            buffer = (step - i) & 1
-            plgpu.barrier_wait(s.weights_free.at[buffer])
-            s.weights[buffer] = weights.astype(jnp.bfloat16)
-            s.factors[slot] = factor
-            return new_peak, total * factor + weights.sum(axis=1)
+            logits = pl.run_scoped(multiply, wgmma.accumulator(TILE))
+            logits = jnp.where(scheduler.mask(smem.entries.at[slot]), logits, -jnp.inf)
+            row_max = jnp.maximum(softmax.row_max, logits.max(axis=1) * scale)
+            rescale = jnp.exp2(softmax.row_max - row_max)
+            probs = jnp.exp2(logits * scale - by_row(row_max, TILE))
+            buffer = _probs_buffer(step, i)
+            plgpu.barrier_wait(smem.probs_free.at[buffer])
+            smem.probs[buffer] = probs.astype(jnp.bfloat16)
+            smem.factors[slot] = rescale
+            return _Softmax(row_max, softmax.row_sum * rescale + probs.sum(axis=1))
 
-        peak, total = lax.fori_loop(first, first + count, tile, (peak, _ones()))
+        softmax = lax.fori_loop(first_step, first_step + tiles, run_tile, _Softmax(sink_logit, _ones()))
         plgpu.commit_smem()
-        pl.when(count > 0)(lambda: hand_over(step + count))
-        totals[plan.item(i)] = peak / LOG2E + jnp.log(total)
-        return first + count, total
+        pl.when(tiles > 0)(lambda: mark_scored(progress.step + tiles))
+        lse[scheduler.item(i)] = softmax.row_max / LOG2E + jnp.log(softmax.row_sum)
+        return _Progress(first_step + tiles, softmax.row_sum)
 
-    step, total = lax.fori_loop(0, plan.own_items(), score_item, (jnp.int32(0), _ones()))
-    open_slot(step, total)
-    hand_over(step)
-    for buffer in range(2):
-        plgpu.barrier_wait(s.weights_free.at[buffer])
+    progress = lax.fori_loop(0, scheduler.item_count(), run_item, _Progress(jnp.int32(0), _ones()))
+    await_query_slot(progress)
+    mark_scored(progress.step)
+    for buffer in range(2):  # Leaves no phase unobserved.
+        plgpu.barrier_wait(smem.probs_free.at[buffer])
 
 
-def _inverse_rms(q: Ref, eps: float) -> Float32[Array, " 64"]:
-    def add(half: Array, squares: Array) -> Array:
-        for c in range(0, HALF, 64):
-            x = plgpu.load(q.at[half, :, pl.ds(c, 64)], layout=MATRIX).astype(jnp.float32)
-            squares += x * x
+def _sink_logit(scheduler: TileScheduler, sink: Ref, i: Scalar) -> PerHead:
+    """Returns the softmax's first logit, times log2(e). An item's later splits get one that is too low to count."""
+    logit = load(sink.at[lax.rem(scheduler.query_tile(i), scheduler.items_per_token)], PER_ROW) * LOG2E
+    is_first_split = lax.rem(scheduler.item(i), scheduler.splits) == 0
+    return jnp.maximum(logit + jnp.where(is_first_split, 0, -jnp.inf), -1e30)
+
+
+def _take_queries(
+    scheduler: TileScheduler, smem: _Scratch, i: Scalar, slot: Scalar, angles: Angles | None, eps: float
+) -> tuple[BFloat16[Array, "64 256"], BFloat16[Array, "64 128"]]:
+    """Moves the queries out of their slot: the last columns to `q_tail`, and the others to the result."""
+    inverse_rms = _inverse_rms(smem.ring.at[slot], eps) if angles else None
+
+    def load_run(column: int) -> Array:
+        """Runs of 64 columns share their addresses."""
+        run = plgpu.load(smem.ring.at[slot, column // HALF_DIM, :, pl.ds(column % HALF_DIM, 64)], layout=WGMMA)
+        return run if inverse_rms is None else rope.scale_rows(run, inverse_rms)
+
+    for column in range(0, _TAIL, 64):
+        smem.q_tail[:, pl.ds(column, 64)] = load_run(HEAD_DIM - _TAIL + column)
+    if angles:
+        _rotate_in_place(scheduler, i, smem.q_tail.at[:, _TAIL - 64 :], angles, inverse=False)
+    runs = [load_run(column) for column in range(0, HEAD_DIM - _TAIL, 64)]
+    return jnp.concatenate(runs[: HALF_DIM // 64], axis=1), jnp.concatenate(runs[HALF_DIM // 64 :], axis=1)
+
+
+def _inverse_rms(q: Ref, eps: float) -> PerHead:
+    def add_half(half: Scalar, squares: Array) -> Array:
+        for column in range(0, HALF_DIM, 64):
+            run = plgpu.load(q.at[half, :, pl.ds(column, 64)], layout=WGMMA).astype(jnp.float32)
+            squares += run * run
         return squares
 
-    squares = lax.fori_loop(0, 2, add, plgpu.layout_cast(jnp.zeros((TILE, 64), jnp.float32), MATRIX))
-    return lax.rsqrt(squares.sum(axis=1) / WIDTH + eps)
+    squares = lax.fori_loop(0, 2, add_half, zeros((TILE, 64), WGMMA))
+    return lax.rsqrt(squares.sum(axis=1) / HEAD_DIM + eps)
 
 
-def _turn(plan: Plan, i: Array, tile: Ref, angles: Angles, back: bool) -> None:
-    first = plan.list_of(i) * plan.tokens_per_item
-    tile[...] = rope.turned(plgpu.load(tile, layout=MATRIX), angles, first, plan.tokens_per_item, back)
+def _rotate_in_place(scheduler: TileScheduler, i: Scalar, tile: Ref, angles: Angles, inverse: bool) -> None:
+    first_token = scheduler.list_index(i) * scheduler.tokens_per_item
+    tile[...] = rope.rotate(plgpu.load(tile, layout=WGMMA), angles, first_token, scheduler.tokens_per_item, inverse)
 
 
-def _merged(parts: BFloat16[Array, "items splits 64 512"], totals: Float32[Array, "items splits 64"]) -> list[Array]:
-    items, splits = totals.shape[:2]
-
-    def body(parts: Ref, totals: Ref, out: Ref, total: Ref) -> None:
-        item, head = lax.div(lax.axis_index("block"), TILE), lax.rem(lax.axis_index("block"), TILE)
-        rows = [load(parts.at[item, i, head], vectors.layout(WIDTH)) for i in range(splits)]
-        own = [totals[item, i, head] for i in range(splits)]
-        peak = functools.reduce(jnp.maximum, own)
-        shares = [jnp.exp(x - peak) for x in own]
-        whole = functools.reduce(jnp.add, shares)
-        terms = (row.astype(jnp.float32) * share for row, share in zip(rows, shares, strict=True))
-        out[item, head] = (functools.reduce(jnp.add, terms) * (1 / whole)).astype(out.dtype)
-        total[item, head] = peak + jnp.log(whole)
-
-    results = [jax.ShapeDtypeStruct((items, *x.shape[2:]), x.dtype) for x in (parts, totals)]
-    return launch(body, results, (), items * TILE, 1, "attention_merge")(parts, totals)
+def _probs_buffer(step: Scalar, i: Scalar) -> Scalar:
+    """The buffers alternate from tile to tile, and each item has had one step that was no tile."""
+    return (step - i) & 1
 
 
-def _ones() -> Array:
-    return plgpu.layout_cast(jnp.ones(TILE, jnp.float32), ROWS)
+def _ones() -> PerHead:
+    return plgpu.layout_cast(jnp.ones(TILE, jnp.float32), PER_ROW)
 
 
-def _mix(plan: Plan, s: _Scratch, tiles: Any, angles: Any, out: Ref) -> None:
+def _run_pv(scheduler: TileScheduler, smem: _Scratch, lists: list[RowLists], angles: Angles | None, out: Ref) -> None:
     plgpu.set_max_registers(160, action="increase")
-    half = lax.axis_index("wg")
+    half = warpgroup_index()
     for buffer in range(2):
-        plgpu.barrier_arrive(s.weights_free.at[buffer])
-    plgpu.barrier_wait(s.scored.at[0])  # The first queries' slot has no output to carry.
-    plgpu.barrier_arrive(s.free.at[0])
+        plgpu.barrier_arrive(smem.probs_free.at[buffer])
+    plgpu.barrier_wait(smem.scored.at[0])  # The first queries' slot has no output to carry.
+    plgpu.barrier_arrive(smem.free.at[0])
 
     # One wgmma of 256 columns would name more registers than a thread of four warpgroups starts with.
-    quarters = [pl.ds(start, HALF // 2) for start in (0, HALF // 2)]
+    quarter = HEAD_DIM // 4
+    quarters = [pl.ds(0, quarter), pl.ds(quarter, quarter)]
 
-    def factors(slot: Array) -> Array:
-        plgpu.barrier_wait(s.scored.at[slot])
-        return by_row(load(s.factors.at[slot], ROWS), HALF // 2)
+    def await_factor(slot: Scalar) -> Array:
+        plgpu.barrier_wait(smem.scored.at[slot])
+        return by_row(load(smem.factors.at[slot], PER_ROW), quarter)
 
-    def mix_item(i: Array, first: Array) -> Array:
-        last = first + tiles(i)
+    def add_tile(i: Scalar, step: Scalar, accs: Sequence[Ref]) -> None:
+        slot = lax.rem(step, _SLOTS)
+        buffer = _probs_buffer(step, i)
+        rescale = await_factor(slot)
+        for acc in accs:
+            acc[...] *= rescale
+        for acc, columns in zip(accs, quarters, strict=True):
+            plgpu.wgmma(acc, smem.probs.at[buffer], smem.ring.at[slot, half, :, columns])
+        plgpu.wgmma_wait(0)
+        plgpu.barrier_arrive(smem.free.at[slot])
+        plgpu.barrier_arrive(smem.probs_free.at[buffer])
+
+    def write_output(i: Scalar, step: Scalar, accs: Sequence[Ref]) -> None:
+        slot = lax.rem(step, _SLOTS)
+        inverse_sum = await_factor(slot)
+        for acc, columns in zip(accs, quarters, strict=True):
+            smem.ring[slot, half, :, columns] = (acc[...] * inverse_sum).astype(jnp.bfloat16)
+        if angles:
+            rotary_dims = smem.ring.at[slot, 1, :, HALF_DIM - 64 :]
+            pl.when(half == 1)(functools.partial(_rotate_in_place, scheduler, i, rotary_dims, angles, inverse=True))
+        plgpu.commit_smem()
+        destination = out.at[scheduler.item(i), :, pl.ds(half * HALF_DIM, HALF_DIM)]
+        plgpu.copy_smem_to_gmem(smem.ring.at[slot, half], destination)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.barrier_arrive(smem.free.at[slot])
+
+    def run_item(i: Scalar, first_step: Scalar) -> Scalar:
+        output_step = first_step + scheduler.tile_count(lists, i)
 
         def accumulate(*accs: Ref) -> None:
-            @pl.loop(first, last)
-            def _(step: Array) -> None:
-                slot, buffer = lax.rem(step, SLOTS), (step - i) & 1
-                factor = factors(slot)
-                for acc in accs:
-                    acc[...] *= factor
-                for acc, columns in zip(accs, quarters, strict=True):
-                    plgpu.wgmma(acc, s.weights.at[buffer], s.ring.at[slot, half, :, columns])
-                plgpu.wgmma_wait(0)
-                plgpu.barrier_arrive(s.free.at[slot])
-                plgpu.barrier_arrive(s.weights_free.at[buffer])
+            pl.loop(first_step, output_step)(lambda step: add_tile(i, step, accs))
+            write_output(i, output_step, accs)
 
-            slot = lax.rem(last, SLOTS)
-            factor = factors(slot)
-            for acc, columns in zip(accs, quarters, strict=True):
-                s.ring[slot, half, :, columns] = (acc[...] * factor).astype(jnp.bfloat16)
-            if angles:
-                pl.when(half == 1)(lambda: _turn(plan, i, s.ring.at[slot, 1, :, HALF - 64 :], angles, back=True))
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(s.ring.at[slot, half], out.at[plan.item(i), :, pl.ds(half * HALF, HALF)])
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            plgpu.barrier_arrive(s.free.at[slot])
+        pl.run_scoped(accumulate, wgmma.accumulator(quarter), wgmma.accumulator(quarter))
+        return output_step + 1
 
-        pl.run_scoped(accumulate, *[accumulator(HALF // 2)] * 2)
-        return last + 1
-
-    lax.fori_loop(0, plan.own_items(), mix_item, jnp.int32(1))
+    lax.fori_loop(0, scheduler.item_count(), run_item, jnp.int32(1))
     plgpu.wait_smem_to_gmem(0)

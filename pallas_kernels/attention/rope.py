@@ -1,6 +1,6 @@
-"""What attention does to its queries first and to its output last, on tiles in wgmma's layout."""
+"""The norm and RoPE that attention gives its queries first and its output last, on tiles in the `WGMMA` layout."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,53 +9,101 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import MATRIX, ROWS
-from pallas_kernels.quant import dequant
+from pallas_kernels.mosaic.layouts import PER_ROW, WGMMA, bfloat16_tile
+from pallas_kernels.mosaic.types import Scalar
 
 
 class Angles(NamedTuple):
-    cos: Any
-    """[tokens, 32], as is `sin`."""
-    sin: Any
+    """Each token's rotation of its 32 pairs of rotary dims. Inside a kernel these are references."""
+
+    cos: Float32[Array, "t 32"]
+    sin: Float32[Array, "t 32"]
 
 
-def turned(
-    x: BFloat16[Array, "64 64"], angles: Angles, first: Array, together: int, back: bool = False
+def rotate(
+    x: BFloat16[Array, "64 64"], angles: Angles, first_token: Scalar, tokens: int, inverse: bool = False
 ) -> BFloat16[Array, "64 64"]:
-    """Turns adjacent pairs. The rows are those of so many tokens, from `first` on."""
-    last = angles.cos.shape[0] - 1
+    """Rotates adjacent pairs of columns.
+
+    Args:
+        x: The rotary dims of 64 heads.
+        angles: In global memory. A token past their end, which is padding, takes the last.
+        first_token: The token of the first head.
+        tokens: How many neighbouring tokens the heads are of, in equal runs.
+        inverse: Whether to rotate back.
+
+    Returns:
+        The rotated tile.
+    """
+    last_token = angles.cos.shape[0] - 1
     if target.interpreting():
-        cos, sin = (own[...][jnp.minimum(first + jnp.arange(64) * together // 64, last)] for own in angles)
-        a, b, sin = x[:, 0::2].astype(jnp.float32), x[:, 1::2].astype(jnp.float32), -sin if back else sin
-        return lax.collapse(jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=2), 1).astype(x.dtype)
+        token = jnp.minimum(first_token + jnp.arange(64) * tokens // 64, last_token)
+        cos = angles.cos[...][token]
+        sin = -angles.sin[...][token] if inverse else angles.sin[...][token]
+        even = x[:, 0::2].astype(jnp.float32)
+        odd = x[:, 1::2].astype(jnp.float32)
+        return lax.collapse(jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=2), 1).astype(x.dtype)
     text = """
-        .reg .b32 t, row, a, b, u, v, c<8>, s<8>; .reg .b64 at, from; mov.u32 t, %tid.x; bfe.u32 row, t, 2, 3;
-        bfe.u32 a, t, 5, 2; mad.lo.u32 row, a, 16, row; and.b32 t, t, 3;"""
-    for half in range(2):
-        if together > 4 or not half:  # Else both of a thread's rows are one token's.
+        .reg .b32 thread, warp, quad_lane, upper_head, head, token, angle, even, odd, new_even, new_odd, cos<8>, sin<8>;
+        .reg .b64 cos_address, sin_address;
+        mov.u32 thread, %tid.x;
+        bfe.u32 upper_head, thread, 2, 3;
+        bfe.u32 warp, thread, 5, 2;
+        mad.lo.u32 upper_head, warp, 16, upper_head;
+        and.b32 quad_lane, thread, 3;"""
+    for row in range(2):
+        if row == 0 or tokens > 4:  # With 16 heads a token or more, both of a thread's rows are one token's.
             text += f"""
-                add.u32 a, row, {8 * half}; div.u32 a, a, {64 // together}; add.u32 a, a, $34; min.u32 a, a, {last};
-                mad.lo.u32 a, a, 32, t; mad.wide.u32 at, a, 4, $32; mad.wide.u32 from, a, 4, $33;"""
-            for i in range(8):
-                text += f"\nld.global.nc.b32 c{i}, [at+{16 * i}]; ld.global.nc.b32 s{i}, [from+{16 * i}];"
-            text += "".join(f"neg.f32 s{i}, s{i};" for i in range(8 * back))
-        for i in range(8):
+                add.u32 head, upper_head, {8 * row};
+                div.u32 token, head, {64 // tokens};
+                add.u32 token, token, $first_token;
+                min.u32 token, token, {last_token};
+                mad.lo.u32 angle, token, 32, quad_lane;
+                mad.wide.u32 cos_address, angle, 4, $cos;
+                mad.wide.u32 sin_address, angle, 4, $sin;"""
+            for group in range(8):
+                text += f"""
+                    ld.global.nc.b32 cos{group}, [cos_address+{16 * group}];
+                    ld.global.nc.b32 sin{group}, [sin_address+{16 * group}];"""
+            if inverse:
+                text += "".join(f"\nneg.f32 sin{group}, sin{group};" for group in range(8))
+        for group in range(8):
+            word = 2 * group + row
             text += f"""
-                shl.b32 a, ${16 + 2 * i + half}, 16; and.b32 b, ${16 + 2 * i + half}, -65536;
-                mul.f32 u, b, s{i}; neg.f32 u, u; fma.rn.f32 u, a, c{i}, u; mul.f32 v, b, c{i};
-                fma.rn.f32 v, a, s{i}, v; cvt.rn.bf16x2.f32 ${2 * i + half}, v, u;"""
-    return ptx.asm(text, ptx.Registers(x, MATRIX), *map(ptx.Global, angles), first, returns=dequant.matrix(64))
+                shl.b32 even, $x[{word}], 16;
+                and.b32 odd, $x[{word}], 0xFFFF0000;
+                mul.f32 new_even, odd, sin{group};
+                neg.f32 new_even, new_even;
+                fma.rn.f32 new_even, even, cos{group}, new_even;
+                mul.f32 new_odd, odd, cos{group};
+                fma.rn.f32 new_odd, even, sin{group}, new_odd;
+                cvt.rn.bf16x2.f32 $out[{word}], new_odd, new_even;"""
+    return ptx.asm(
+        text,
+        x=ptx.Registers(x, WGMMA),
+        cos=ptx.Global(angles.cos),
+        sin=ptx.Global(angles.sin),
+        first_token=first_token,
+        returns=bfloat16_tile(64),
+    )
 
 
-def scaled(x: BFloat16[Array, "64 64"], factors: Float32[Array, " 64"]) -> BFloat16[Array, "64 64"]:
-    """Each row by its factor, with no float32 copy: two bfloat16 terms hold 16 bits of a factor."""
+def scale_rows(x: BFloat16[Array, "64 64"], factors: Float32[Array, " 64"]) -> BFloat16[Array, "64 64"]:
+    """Multiplies each row of `x` by its factor, with no float32 copy: two bfloat16 terms hold 16 bits of a factor."""
     if target.interpreting():
         return (x * factors[:, None]).astype(x.dtype)
-    text = ".reg .b32 t, high<2>, low<2>;"
-    for half in range(2):
+    text = ".reg .b32 rounded, remainder, correction, high<2>, low<2>;"
+    for row in range(2):
         text += f"""
-            cvt.rn.bf16x2.f32 high{half}, ${32 + half}, ${32 + half}; shl.b32 t, high{half}, 16;
-            sub.f32 t, ${32 + half}, t; cvt.rn.bf16x2.f32 low{half}, t, t;"""
-    for word, (_, half) in enumerate(np.ndindex(8, 2)):
-        text += f"\nmul.rn.bf16x2 t, ${16 + word}, low{half}; fma.rn.bf16x2 ${word}, ${16 + word}, high{half}, t;"
-    return ptx.asm(text, ptx.Registers(x, MATRIX), ptx.Registers(factors, ROWS), returns=dequant.matrix(64), pure=True)
+            cvt.rn.bf16x2.f32 high{row}, $factors[{row}], $factors[{row}];
+            shl.b32 rounded, high{row}, 16;
+            sub.f32 remainder, $factors[{row}], rounded;
+            cvt.rn.bf16x2.f32 low{row}, remainder, remainder;"""
+    for group, row in np.ndindex(8, 2):
+        word = 2 * group + row
+        text += f"""
+            mul.rn.bf16x2 correction, $x[{word}], low{row};
+            fma.rn.bf16x2 $out[{word}], $x[{word}], high{row}, correction;"""
+    return ptx.asm(
+        text, x=ptx.Registers(x, WGMMA), factors=ptx.Registers(factors, PER_ROW), returns=bfloat16_tile(64), pure=True
+    )

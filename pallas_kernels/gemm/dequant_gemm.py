@@ -1,16 +1,34 @@
-"""Multiplies tiles of gathered tokens by packed weights, which stream from memory as they are stored.
+"""Multiplies tiles of gathered tokens by FP4 or FP8 weights, which stream from memory as they are stored.
 
-The weights are wgmma's left operand, widened in registers, and the tokens its right one. So a tile may have any
-multiple of 16 tokens, and short tiles waste nothing. Two warpgroups each hold two 64-row results, and a third loads.
-With two matrices, the results are the gate and the up projection of the same 128 channels, and the kernel finishes the
-SwiGLU and rounds it to FP8 for the next matmul.
+The weights are wgmma's left operand, dequantized in registers, and the tokens its right one. So a tile may have any
+multiple of 16 tokens up to 128, and a short tile wastes nothing. The tokens' type decides the arithmetic: bfloat16
+suits any weights, and FP8 suits FP4 weights whose scales are within `dequant.FP8_SPAN`.
 
-The tokens' type decides the arithmetic: bfloat16 suits any weights, and FP8 suits FP4 weights that widen to it.
+Tiling: a persistent block takes item after item. An item is one tile of tokens against two parts of 128 rows of
+    weights: 256 neighbouring outputs, or for a SwiGLU the same 128 outputs of w1 and of w3. The sum over the inputs
+    goes in stages of 128 bytes of each row, and the tokens follow in steps of 128 or 256 inputs.
+Warps: warpgroup 2 is the producer. It fills one ring with stages of weights by TMA, and another with steps of tokens
+    by `gather`. Warpgroups 0 and 1 are consumers, and each takes 64 rows of both parts. A consumer dequantizes its next
+    operand while the tensor cores multiply the last. It then transposes its results through `staging`, and they leave
+    by TMA. After a SwiGLU the consumers first meet, since a token's FP8 scale covers the outputs of both.
+
+        producer ── weights_full, x_landed ──> consumers ── weights_free, x_free ──> producer
+
+Budget: a consumer has 240 registers a thread, of which as many as the tile has tokens hold its two sums, and in FP8
+    half as many again hold one product. The producer has 24. With FP4 weights, shared memory is in KiB:
+
+        capacity   type       weights   tokens    staging   in all, with 1 for the gather's barriers
+        16         bfloat16   4 × 36    4 × 8     16        193
+        64         bfloat16   4 × 36    3 × 16    16        209
+        128        bfloat16   2 × 36    3 × 32    32        201
+        128        FP8        3 × 36    4 × 16.5  32        207, and 16 more for a SwiGLU's codes
+
+    FP8 weights take 32 KiB a stage. `dequant_tiling` has the sizes, and `dequant_mainloop` the loop.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,47 +39,109 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import target
 from pallas_kernels.gemm import dequant_mainloop
-from pallas_kernels.gemm.dequant_mainloop import Operands, Plan, Ring
+from pallas_kernels.gemm.dequant_tiling import Inputs, Item, Rings, Tiling, allocate_rings
 from pallas_kernels.gemm.operands import BLOCK, QuantizedWeights, Tiles, Tokens
-from pallas_kernels.mosaic.common import COLUMNS, Ref, by_column, by_row, ceil_div, launch, load, operand, pad_to, store
-from pallas_kernels.quant import dequant, rounding
+from pallas_kernels.gemm.swiglu import swiglu
+from pallas_kernels.mosaic.launch import KernelName, launch, warpgroup_index
+from pallas_kernels.mosaic.layouts import PER_COLUMN, by_column, by_row, load, store, swizzled_smem
+from pallas_kernels.mosaic.sizes import ceil_div, pad_to
+from pallas_kernels.mosaic.types import Ref, Scalar
+from pallas_kernels.quant import interleave, rounding
+
+
+class _Outputs(NamedTuple):
+    values: Ref
+    scales: Ref | None = None
+    """Only a SwiGLU in FP8 has them."""
+
+
+class _Scratch(NamedTuple):
+    rings: Rings
+    staging: Ref
+    """Each consumer's 64 outputs, token by token."""
+    staged_codes: Ref
+    """After a SwiGLU in FP8: each consumer's 64 tokens, quantized."""
+    meeting: Ref
+    """Two barriers at which the consumers wait for each other: `_STAGING_FREE` and `_STAGING_FULL`."""
+
+
+_STAGING_FREE = 0
+_STAGING_FULL = 1
 
 
 def matmul(
     x: Tokens, weight: QuantizedWeights, tiles: Tiles, sizes: tuple[int, ...]
 ) -> BFloat16[Array, "tiles capacity out"]:
-    """A tile is computed at the least of `sizes` that holds it. Rows past its size hold anything."""
-    return _run(x, [weight], tiles, sizes)[0][:, :, : weight.codes.shape[1]]
+    """Multiplies each tile of tokens by its matrix.
+
+    Args:
+        x: The tokens.
+        weight: The stack of matrices.
+        tiles: Each tile's tokens and matrix.
+        sizes: Ascending numbers of tokens. A tile is computed at the least that holds it, and the last is the capacity.
+
+    Returns:
+        x Wᵀ, tile by tile. Rows past a tile's size hold anything.
+    """
+    return _run(x, [weight], tiles, sizes).values[:, :, : weight.codes.shape[1]]
 
 
 def transposed_matmul(
     x: BFloat16[Array, "rows out"], weight: QuantizedWeights, tiles: Tiles, sizes: tuple[int, ...]
 ) -> BFloat16[Array, "tiles capacity padded"]:
-    """x W, for input gradients. `x` is not interleaved, and the result needs `widen_transposed.in_order`."""
+    """Multiplies by the matrices untransposed, for input gradients.
+
+    Args:
+        x: The cotangents, which are not interleaved.
+        weight: As for `matmul`, and so are `tiles` and `sizes`.
+
+    Returns:
+        x W, padded to a multiple of 256 columns, which need `dequant_transposed.restore_order`.
+    """
     if weight.bits == 8:
         weight = QuantizedWeights(pad_to(weight.codes, 2, 2 * BLOCK), pad_to(weight.exponents, 2, 2))
-    return _run(Tokens(x), [weight], tiles, sizes, transposed=True)[0]
+    return _run(Tokens(x), [weight], tiles, sizes, transposed=True).values
 
 
-def split_matmul(
-    x: Tokens, weight: QuantizedWeights, tiles: Tiles, size: int, splits: int
-) -> Float32[Array, "tiles splits out size"]:
-    """The transposed products over equal runs of the inputs, for weights too few to occupy the chip otherwise."""
-    return _run(x, [weight], tiles, (size,), splits)[0][:, :, : weight.codes.shape[1]]
+def split_k_matmul(
+    x: Tokens, weight: QuantizedWeights, tiles: Tiles, capacity: int, splits: int
+) -> Float32[Array, "tiles splits out capacity"]:
+    """Multiplies over equal runs of the inputs separately, for weights too few to occupy the chip otherwise.
+
+    Args:
+        x: As for `matmul`, and so are `weight` and `tiles`.
+        capacity: The tokens of a tile.
+        splits: How many runs, which must divide the number of stages.
+
+    Returns:
+        Each run's W xᵀ, for the caller to sum.
+    """
+    return _run(x, [weight], tiles, (capacity,), splits=splits).values[:, :, : weight.codes.shape[1]]
 
 
-def swiglu(
+def swiglu_matmul(
     x: Tokens,
-    gate: QuantizedWeights,
-    up: QuantizedWeights,
+    w1: QuantizedWeights,
+    w3: QuantizedWeights,
     tiles: Tiles,
     sizes: tuple[int, ...],
-    gains: Float32[Array, "tiles capacity"],
+    topk_weights: Float32[Array, "tiles capacity"],
     limit: float,
 ) -> Tokens:
-    """gain · silu(min(gate x, limit)) · clip(up x, ±limit), rounded to FP8, in x's type, with tile after tile."""
-    values, *scales = _run(x, [gate, up], tiles, sizes, gains=gains, limit=limit)
-    return Tokens(lax.collapse(values, 0, 2), *scales)
+    """Computes the first half of an expert: topk_weight · swiglu(x w1ᵀ, x w3ᵀ), rounded to FP8.
+
+    Args:
+        x: As for `matmul`, and so are `tiles` and `sizes`.
+        w1: The gate projections.
+        w3: The up projections.
+        topk_weights: The routing weight of each token of each tile.
+        limit: The SwiGLU's clamp, or 0 for none.
+
+    Returns:
+        The input of `matmul` with w2: in the type of `x`, interleaved, and with tile after tile as its rows.
+    """
+    outputs = _run(x, [w1, w3], tiles, sizes, topk_weights=topk_weights, limit=limit)
+    return Tokens(lax.collapse(outputs.values, 0, 2), outputs.scales)
 
 
 def _run(
@@ -69,117 +149,138 @@ def _run(
     weights: list[QuantizedWeights],
     tiles: Tiles,
     sizes: tuple[int, ...],
+    *,
     splits: int = 1,
-    gains: Array | None = None,
+    topk_weights: Array | None = None,
     limit: float = 0,
     transposed: bool = False,
-) -> list[Array]:
-    bits, gated, out = weights[0].bits, len(weights) == 2, weights[0].codes.shape[1]
+) -> _Outputs:
+    """Pads the weights to whole items, and launches the kernel in any of its forms."""
+    bits = weights[0].bits
+    gated = len(weights) == 2
     if not gated and not transposed:
-        weights = jax.tree.map(lambda part: pad_to(part, 1, 2 * part.shape[1] * BLOCK // out), weights)
+        unpadded = weights[0].codes.shape[1]
+        weights = jax.tree.map(lambda array: pad_to(array, 1, 2 * BLOCK * array.shape[1] // unpadded), weights)
     if bits == 4:  # TMA takes 16 bytes of a row at least.
-        weights = [w._replace(exponents=pad_to(w.exponents, 2, 16)) for w in weights]
-    _, padded, width = weights[0].codes.shape
-    if transposed:
-        padded, width = width * 8 // bits, padded * bits // 8
-    count, columns = len(tiles.rows), padded * len(weights) // (2 * BLOCK)
-    blocks = min(count * columns * splits, target.multiprocessors())
-    plan = Plan(sizes, bits, x.scales is not None, gated, width // BLOCK // splits, splits, columns, blocks, transposed)
+        weights = [matrix._replace(exponents=pad_to(matrix.exponents, 2, 16)) for matrix in weights]
+    _, rows, row_bytes = weights[0].codes.shape
+    row_values = row_bytes * 8 // bits
+    out, depth = (row_values, rows) if transposed else (rows, row_values)
+    tile_count = len(tiles.rows)
+    columns = out // (BLOCK if gated else 2 * BLOCK)
+    tiling = Tiling(
+        sizes=sizes,
+        bits=bits,
+        in_fp8=x.scales is not None,
+        gated=gated,
+        transposed=transposed,
+        stages=depth * bits // 8 // BLOCK // splits,
+        splits=splits,
+        columns=columns,
+        blocks=min(tile_count * columns * splits, target.multiprocessors()),
+    )
+    writes_fp8 = gated and tiling.in_fp8
 
-    def body(operands: Operands, gains: Ref, *refs: Ref) -> None:
-        *out, ring, staging, rounded, meeting = refs
-        role = lax.axis_index("wg")
-        pl.when(role < 2)(lambda: _compute(plan, operands, ring, gains, limit, out, staging, rounded, meeting))
-        pl.when(role == 2)(lambda: dequant_mainloop.load_all(plan, operands, ring))
+    def body(inputs: Inputs, topk_weights: Ref, *refs: Ref) -> None:
+        *outputs, smem = refs
+        warpgroup = warpgroup_index()
+        pl.when(warpgroup < 2)(lambda: _consume(tiling, inputs, smem, topk_weights, limit, _Outputs(*outputs)))
+        pl.when(warpgroup == 2)(lambda: dequant_mainloop.produce(tiling, inputs, smem.rings))
 
-    scratch = [
-        Ring.of(plan, weights[0].codes.dtype, x.values.dtype),
-        operand((2, max(plan.capacity, 64), 64), jnp.bfloat16),
-        operand((2, 64, BLOCK), x.values.dtype) if gated and plan.fp8 else (),
-        plgpu.Barrier(num_arrivals=2, num_barriers=2),
-    ]
     if splits > 1:
-        results = [jax.ShapeDtypeStruct((count, splits, padded, plan.capacity), jnp.float32)]
+        outputs = [jax.ShapeDtypeStruct((tile_count, splits, out, tiling.capacity), jnp.float32)]
     else:
-        results = [jax.ShapeDtypeStruct((count, plan.capacity, padded), x.values.dtype if gated else jnp.bfloat16)]
-    if gated and plan.fp8:
-        results.append(jax.ShapeDtypeStruct((count, columns, plan.capacity), jnp.float32))
-    name = "streamed_swiglu" if gated else "streamed_matmul"
-    return launch(body, results, scratch, blocks, 3, name)(Operands(x, weights, tiles), gains)
+        outputs = [jax.ShapeDtypeStruct((tile_count, tiling.capacity, out), x.values.dtype if gated else jnp.bfloat16)]
+    if writes_fp8:
+        outputs.append(jax.ShapeDtypeStruct((tile_count, columns, tiling.capacity), jnp.float32))
+    scratch = _Scratch(
+        rings=allocate_rings(tiling, weights[0].codes.dtype, x.values.dtype),
+        staging=swizzled_smem((2, max(tiling.capacity, 64), 64), jnp.bfloat16),
+        staged_codes=swizzled_smem((2, 64, BLOCK), x.values.dtype) if writes_fp8 else (),
+        meeting=plgpu.Barrier(num_arrivals=2, num_barriers=2),
+    )
+    name = KernelName.DEQUANT_GEMM_SWIGLU if gated else KernelName.DEQUANT_GEMM
+    kernel = launch(body, name, outputs=outputs, blocks=tiling.blocks, warpgroups=3, scratch=[scratch])
+    return _Outputs(*kernel(Inputs(x, weights, tiles), topk_weights))
 
 
-def _compute(
-    plan: Plan,
-    operands: Operands,
-    ring: Ring,
-    gains: Ref,
-    limit: float,
-    out: Sequence[Ref],
-    staging: Ref,
-    rounded: Ref,
-    meeting: Ref,
+def _consume(
+    tiling: Tiling, inputs: Inputs, smem: _Scratch, topk_weights: Ref, limit: float, outputs: _Outputs
 ) -> None:
+    """Runs a consumer warpgroup: each item's main loop, and then its epilogue."""
     plgpu.set_max_registers(240, action="increase")
-    wg = lax.axis_index("wg")
+    warpgroup = warpgroup_index()
 
     def meet(point: int) -> None:
-        plgpu.barrier_arrive(meeting.at[point])
-        plgpu.barrier_wait(meeting.at[point])
+        plgpu.barrier_arrive(smem.meeting.at[point])
+        plgpu.barrier_wait(smem.meeting.at[point])
 
-    def stage(y: Array) -> None:
+    def put_in_staging(y: Float32[Array, "64 size"]) -> None:
         y = plgpu.layout_cast(y.astype(jnp.bfloat16), plgpu.Layout.WGMMA_TRANSPOSED)
-        staging.at[wg, : y.shape[1]].transpose((1, 0))[...] = y
+        smem.staging.at[warpgroup, : y.shape[1]].transpose((1, 0))[...] = y
 
-    def compute_item(item: dequant_mainloop.Item) -> None:
-        def at_size(n: int) -> None:
-            results = dequant_mainloop.multiply(plan, operands, ring, item, n)
-            if plan.gated:
-                hidden = rounding.swiglu(results[0], results[1], limit)
+    def write_products(item: Item, products: Sequence[Array], size: int) -> None:
+        for part, y in enumerate(products):
+            channels = pl.ds((2 * item.column + part) * BLOCK + warpgroup * 64, 64)
+            if tiling.splits > 1:
+                store(outputs.values, (item.tile, item.split, channels), y)
+            else:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                meet(0)
-                stage(hidden * by_column(load(gains.at[item.tile, :n], COLUMNS), 64))
-                return
-            for part, y in enumerate(results):
-                channels = pl.ds((2 * item.column + part) * BLOCK + wg * 64, 64)
-                if plan.splits > 1:
-                    store(out[0], (item.tile, item.split, channels), y)
-                    continue
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                stage(y)
+                put_in_staging(y)
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(staging.at[wg, :n], out[0].at[item.tile, :n, channels])
+                destination = outputs.values.at[item.tile, :size, channels]
+                plgpu.copy_smem_to_gmem(smem.staging.at[warpgroup, :size], destination)
 
-        def round_out(chunk: Array) -> None:
-            staged = [staging.at[half, pl.ds(chunk * 64, 64)] for half in range(2)]
-            own = [ref.at[item.tile] for ref in out]
-            _round_out(plan, staged, rounded.at[wg] if plan.fp8 else None, own, chunk, item.column)
+    def stage_swiglu(item: Item, products: Sequence[Array], size: int) -> None:
+        hidden = swiglu(products[0], products[1], limit)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        meet(_STAGING_FREE)
+        put_in_staging(hidden * by_column(load(topk_weights.at[item.tile, :size], PER_COLUMN), 64))
 
-        if len(plan.sizes) == 1:
-            at_size(plan.capacity)
+    def compute_item(item: Item) -> None:
+        def compute_at(size: int) -> None:
+            products = dequant_mainloop.multiply(tiling, inputs, smem.rings, item, size)
+            epilogue = stage_swiglu if tiling.gated else write_products
+            epilogue(item, products, size)
+
+        if len(tiling.sizes) == 1:
+            compute_at(tiling.capacity)
         else:
-            choice = sum((item.size > n).astype(jnp.int32) for n in plan.sizes[:-1])
-            lax.switch(choice, [functools.partial(at_size, n) for n in plan.sizes])
-        if plan.gated:
-            meet(1)
-            pl.loop(wg, ceil_div(item.size, 64), step=2)(round_out)
+            sizes_too_small = sum((item.size > size).astype(jnp.int32) for size in tiling.sizes[:-1])
+            lax.switch(sizes_too_small, [functools.partial(compute_at, size) for size in tiling.sizes])
+        if tiling.gated:
+            meet(_STAGING_FULL)
 
-    plan.each_item(operands.tiles, compute_item)
+            @pl.loop(warpgroup, ceil_div(item.size, 64), step=2)
+            def _(chunk: Scalar) -> None:
+                _quantize_and_write(tiling, smem, warpgroup, item, chunk, outputs)
+
+    tiling.for_each_item(inputs.tiles, compute_item)
     plgpu.wait_smem_to_gmem(0)
 
 
-def _round_out(plan: Plan, staged: list[Ref], rounded: Any, out: list[Ref], chunk: Array, column: Array) -> None:
-    """Rounds 64 staged tokens to FP8, over both warpgroups' channels, and writes them."""
-    layout, height = dequant.word_layout(plan.bits), min(64, plan.capacity)
-    codes, scales = rounding.to_fp8(jnp.concatenate([load(ref, layout) for ref in staged], axis=1), layout)
-    rows = pl.ds(chunk * 64, height)
-    if plan.fp8:
-        out[1][column, rows], rounded[...] = scales, dequant.interleave_fp8_registers(codes)
+def _quantize_and_write(
+    tiling: Tiling, smem: _Scratch, warpgroup: Scalar, item: Item, chunk: Scalar, outputs: _Outputs
+) -> None:
+    """Rounds the `chunk`-th 64 staged tokens to FP8, over both consumers' outputs, and writes them interleaved."""
+    halves = [smem.staging.at[half, pl.ds(chunk * 64, 64)] for half in range(2)]
+    layout = interleave.word_layout(tiling.bits)
+    quantized = rounding.quantize_fp8(jnp.concatenate([load(half, layout) for half in halves], axis=1), layout)
+    height = min(64, tiling.capacity)
+    tokens = pl.ds(chunk * 64, height)
+    destination = outputs.values.at[item.tile]
+    if outputs.scales is not None:
+        codes = interleave.registers_for_fp8(quantized.codes)
+        outputs.scales.at[item.tile][item.column, tokens] = quantized.scales
+        staged_codes = smem.staged_codes.at[warpgroup]
+        staged_codes[...] = codes
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(rounded, out[0].at[rows, pl.ds(column * BLOCK, BLOCK)])
+        plgpu.copy_smem_to_gmem(staged_codes, destination.at[tokens, pl.ds(item.column * BLOCK, BLOCK)])
         return
-    values = (codes.astype(jnp.float32) * plgpu.layout_cast(by_row(scales, BLOCK), layout)).astype(jnp.bfloat16)
-    for half, ref in enumerate(staged):
-        ref[...] = dequant.interleave_registers(values[:, half * 64 : (half + 1) * 64], plan.bits)
+    values = quantized.codes.astype(jnp.float32) * plgpu.layout_cast(by_row(quantized.scales, BLOCK), layout)
+    values = values.astype(jnp.bfloat16)
+    for i, half in enumerate(halves):
+        half[...] = interleave.registers_for_bfloat16(values[:, i * 64 : (i + 1) * 64], tiling.bits)
     plgpu.commit_smem()
-    for half, ref in enumerate(staged):
-        plgpu.copy_smem_to_gmem(ref.at[:height], out[0].at[rows, pl.ds(column * BLOCK + half * 64, 64)])
+    for i, half in enumerate(halves):
+        plgpu.copy_smem_to_gmem(half.at[:height], destination.at[tokens, pl.ds(item.column * BLOCK + i * 64, 64)])

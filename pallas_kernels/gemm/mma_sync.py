@@ -1,105 +1,142 @@
-"""Products that each warp makes on its own, from operands that go from memory straight to registers.
+"""Products that each warp makes by itself with mma.sync, from operands that go from memory straight to registers.
 
-Thread t of a warp holds 32 values of row t / 4 of each operand, so four neighbours hold 128 of a row. Which ones does
-not matter while both operands agree. A `Held` is the threads' words; in the interpreter it is their values.
+A `Fragment` is 8 rows by 128 columns for each warp. Lane l holds 32 values of row l / 4, so four neighbours hold a row.
+Which columns a lane holds does not matter, as long as both operands agree.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx, vectors
-from pallas_kernels.mosaic.common import Ref
-from pallas_kernels.quant import dequant, rounding
+from pallas_kernels.mosaic.types import PerThread, Ref
+from pallas_kernels.quant import interleave, rounding, unpack
 
-Held = Any
-Each = Int32[Array, " 128"]
-"""A number for each thread."""
+Fragment = Array
+"""A vector of the threads' words. In the interpreter it is their values, as [128 threads, 32]."""
 Products = Float32[Array, " 512"]
-"""16 rows by 8 tokens for each warp. Number i is of row i / 16 + 8 · (i / 2 % 2) and token i / 4 % 4 · 2 + i % 2."""
+"""16 rows by 8 tokens for each warp, whose i-th is of row i / 16 + 8 · (i / 2 % 2), token i / 4 % 4 · 2 + i % 2."""
+_WORDS = 16
+"""What a thread holds of a fragment in bfloat16."""
 
 
-def _asm(text: str, *operands: Any, words: int, dtype: Any = jnp.int32, pure: bool = True) -> Array:
-    held = (x if isinstance(x, ptx.Global) else ptx.Registers(x, vectors.layout(len(x))) for x in operands)
-    return ptx.asm(text, *held, returns=vectors.like(128 * words, dtype), pure=pure)
+def load(table: Ref, first: PerThread, offsets: Sequence[int], streaming: bool = False) -> Fragment:
+    """Loads 16 bytes from each of several places, in each thread.
 
+    Args:
+        table: In global memory, taken as flat.
+        first: Each thread's first element.
+        offsets: The places, in elements after that.
+        streaming: Whether the data is read only once. It then skips the L1 cache, and L2 fetches 256 bytes at a time.
 
-def fetch(table: Ref, first: Each, offsets: Sequence[int], once: bool = False) -> Held:
-    """16 bytes from each of these places after `first`, in the flattened table. What is read `once` is not cached."""
-    size = table.dtype.itemsize
+    Returns:
+        What was loaded, in the order of `offsets`.
+    """
+    itemsize = table.dtype.itemsize
     if target.interpreting():
-        places = [first[:, None] + offset + jnp.arange(16 // size) for offset in offsets]
+        places = [first[:, None] + offset + jnp.arange(16 // itemsize) for offset in offsets]
         return table[...].ravel()[jnp.concatenate(places, axis=1)]
-    words, hint = 4 * len(offsets), ".L1::no_allocate.L2::256B" * once
-    text = f".reg .b64 at; mad.wide.u32 at, ${words + 1}, {size}, ${words};"
+    hints = ".L1::no_allocate.L2::256B" if streaming else ""
+    text = f"""
+        .reg .b64 address;
+        mad.wide.u32 address, $first, {itemsize}, $table;"""
     for i, offset in enumerate(offsets):
-        four = ", ".join(f"${4 * i + j}" for j in range(4))
-        text += f"\nld.global.nc{hint}.v4.b32 {{{four}}}, [at+{size * offset}];"
-    return _asm(text, ptx.Global(table), first, words=words, pure=False)
+        words = ptx.vector("out", range(4 * i, 4 * i + 4))
+        text += f"\nld.global.nc{hints}.v4.b32 {words}, [address+{itemsize * offset}];"
+    result = vectors.register_type(128 * 4 * len(offsets), jnp.int32)
+    return ptx.asm(text, table=ptx.Global(table), first=vectors.operand(first), returns=result)
 
 
-def widened(codes: Held, exponent: Each, bits: int) -> Held:
-    """FP4 or FP8 as bfloat16, too small by `dequant.UNIT`."""
+def dequantize(codes: Fragment, exponent: PerThread, bits: int) -> Fragment:
+    """Turns codes of 4 or 8 `bits` into bfloat16 that is too small by `unpack.UNIT`, under each thread's `exponent`."""
     if target.interpreting():
-        values = dequant.fp4_values(codes) if bits == 4 else codes.astype(jnp.float32)
-        return values * rounding.power(exponent)[:, None] / dequant.UNIT
-    text = dequant.TEMPORARIES + dequant.factor_of(f"${16 + bits}", bits)
-    for i in range(bits):
-        if bits == 4:
-            text += dequant.fp4_pairs(f"${16 + i}", [4 * i + j for j in range(4)])
-        else:
-            text += dequant.fp8_pairs(f"${16 + i}", 2 * i)
-    return _asm(text, codes, exponent, words=16)
+        values = unpack.fp4_values(codes) if bits == 4 else codes.astype(jnp.float32)
+        return values * rounding.scale_of(exponent)[:, None] / unpack.UNIT
+    unpack_word = unpack.fp4_word if bits == 4 else unpack.fp8_word
+    pairs = 16 // bits  # In a word of codes.
+    text = unpack.DECLARATIONS + unpack.set_factor("$exponent", bits)
+    for i in range(_WORDS // pairs):
+        text += unpack_word(f"$codes[{i}]", [f"$out[{pairs * i + j}]" for j in range(pairs)])
+    return _to_fragment(text, codes=codes, exponent=exponent)
 
 
-def in_order_of_fp4(x: Held) -> Held:
+def interleave_for_fp4(x: Fragment) -> Fragment:
+    """Pairs the values j and j + 4 of every 8, as `dequantize` does with FP4."""
     if target.interpreting():
         return x
-    text = "".join(
-        f"\nprmt.b32 ${4 * i + j}, ${16 + 4 * i + j // 2}, ${18 + 4 * i + j // 2}, {(0x5410, 0x7632)[j % 2]};"
-        for i, j in np.ndindex(4, 4)
-    )
-    return _asm(text, x, words=16)
+    text = ""
+    for run, j in np.ndindex(4, 4):
+        low = 4 * run + j // 2
+        text += f"prmt.b32 $out[{4 * run + j}], $x[{low}], $x[{low + 2}], {interleave.PAIR_SELECTORS[j % 2]};\n"
+    return _to_fragment(text, x=x)
 
 
-def rounded(x: Held) -> Held:
-    """To FP8 under one scale for each 128, in bfloat16.
-
-    Adding 24 times a value's power of two leaves room for three bits of its fraction, and subtracting that is exact.
-    """
-    if target.interpreting():
-        amax = jnp.abs(x).max(axis=1).astype(jnp.float32)
-    else:
-        text = ".reg .b32 t; mov.b32 $0, $1;" + "".join(f"max.xorsign.abs.bf16x2 $0, $0, ${i};" for i in range(2, 17))
-        text += "shl.b32 t, $0, 16; max.xorsign.abs.bf16x2 $0, $0, t; and.b32 $0, $0, 0x7FFF0000;"
-        amax = _asm(text, x, words=1, dtype=jnp.float32)
+def round_to_fp8(x: Fragment) -> Fragment:
+    """Rounds each row of 128 activations to FP8 under a scale of its own, and keeps the result in bfloat16."""
+    amax = _thread_amax(x)
     for mask in (1, 2):
-        amax = jnp.maximum(amax, vectors.exchange(amax, mask))
-    exponent = rounding.exponent(amax, rounding.FP8_LARGEST, rounding.FP8_FLOOR)
+        amax = jnp.maximum(amax, vectors.shuffle_xor(amax, mask))
+    exponent = rounding.scale_exponent(amax, rounding.FP8_MAX, rounding.FP8_AMAX_FLOOR)
     if target.interpreting():
-        scale = rounding.power(exponent)[:, None]
+        scale = rounding.scale_of(exponent)[:, None]
         return (x / scale).astype(jnp.float8_e4m3fn).astype(jnp.float32) * scale
-    text = ".reg .b32 t, up, down; mov.b32 up, 0x41C041C0; mov.b32 down, 0xC1C0C1C0;"
-    for i in range(16):
+    # Adding 24 times a value's power of two leaves room for just three bits of its fraction, and subtracting that again
+    # is exact. Below 2^-6 of the scale FP8 is subnormal, and its steps get no finer.
+    text = """
+        .reg .b32 power, plus_24, minus_24;
+        mov.b32 plus_24, 0x41C041C0;
+        mov.b32 minus_24, 0xC1C0C1C0;"""
+    for i in range(_WORDS):
         text += f"""
-            and.b32 t, ${16 + i}, 0x7F807F80; max.bf16x2 t, t, $32;
-            fma.rn.bf16x2 ${i}, t, up, ${16 + i}; fma.rn.bf16x2 ${i}, t, down, ${i};"""
-    return _asm(text, x, (exponent - 6) * 0x00800080, words=16)  # Below 2^-6 of the scale, FP8 is subnormal.
+            and.b32 power, $x[{i}], 0x7F807F80;
+            max.bf16x2 power, power, $least_normal;
+            fma.rn.bf16x2 $out[{i}], power, plus_24, $x[{i}];
+            fma.rn.bf16x2 $out[{i}], power, minus_24, $out[{i}];"""
+    return _to_fragment(text, x=x, least_normal=(exponent - 6) * unpack.EXPONENT_TO_PAIR)
 
 
-def add_product(total: Products, upper: Held, lower: Held, x: Held) -> Products:
-    """`upper` and `lower` are 8 rows of weights each, and `x` is 8 tokens."""
+def add_product(acc: Products, upper: Fragment, lower: Fragment, x: Fragment) -> Products:
+    """Returns `acc` plus the product of 16 rows of weights, 8 `upper` and 8 `lower`, with the 8 tokens `x`."""
     if target.interpreting():
-        upper, lower, x = (own.astype(jnp.float32).reshape(4, 8, 128) for own in (upper, lower, x))
-        products = jnp.einsum("hwrk,wqck->wrqhc", jnp.stack([upper, lower]), x.reshape(4, 4, 2, 128))
-        return total + products.ravel()
-    text = "".join(f"mov.b32 ${i}, ${4 + i};" for i in range(4))
-    for i in range(0, 16, 2):
-        text += f"""
-            mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {{$0, $1, $2, $3}},
-                {{${8 + i}, ${24 + i}, ${9 + i}, ${25 + i}}}, {{${40 + i}, ${41 + i}}}, {{$0, $1, $2, $3}};"""
-    return _asm(text, total, upper, lower, x, words=4, dtype=jnp.float32, pure=False)
+        weights = jnp.stack([upper, lower]).astype(jnp.float32).reshape(2, 4, 8, 128)
+        tokens = x.astype(jnp.float32).reshape(4, 4, 2, 128)
+        return acc + jnp.einsum("hwrk,wqck->wrqhc", weights, tokens).ravel()
+    out = ptx.vector("out", range(4))
+    text = "".join(f"mov.b32 $out[{i}], $acc[{i}];\n" for i in range(4))
+    for i in range(0, _WORDS, 2):
+        left = f"{{$upper[{i}], $lower[{i}], $upper[{i + 1}], $lower[{i + 1}]}}"
+        right = ptx.vector("x", (i, i + 1))
+        text += f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {out}, {left}, {right}, {out};\n"
+    return ptx.asm(
+        text,
+        acc=vectors.operand(acc),
+        upper=vectors.operand(upper),
+        lower=vectors.operand(lower),
+        x=vectors.operand(x),
+        returns=vectors.register_type(512, jnp.float32),
+    )
+
+
+def _thread_amax(x: Fragment) -> Float32[Array, " 128"]:
+    """Returns the largest magnitude among each thread's values."""
+    if target.interpreting():
+        return jnp.abs(x).max(axis=1).astype(jnp.float32)
+    text = """
+        .reg .b32 low_half;
+        mov.b32 $out, $x[0];"""
+    for i in range(1, _WORDS):
+        text += f"\nmax.xorsign.abs.bf16x2 $out, $out, $x[{i}];"
+    text += """
+        shl.b32 low_half, $out, 16;
+        max.xorsign.abs.bf16x2 $out, $out, low_half;
+        and.b32 $out, $out, 0x7FFF0000;"""
+    return ptx.asm(text, x=vectors.operand(x), returns=vectors.register_type(128, jnp.float32), pure=True)
+
+
+def _to_fragment(text: str, **inputs: Array) -> Fragment:
+    """Emits PTX that computes a bfloat16 fragment from vectors, and does nothing else."""
+    operands = {name: vectors.operand(x) for name, x in inputs.items()}
+    return ptx.asm(text, returns=vectors.register_type(128 * _WORDS, jnp.int32), pure=True, **operands)

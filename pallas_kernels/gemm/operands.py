@@ -1,39 +1,50 @@
-"""What the products take."""
+"""What the products with quantized weights take. Inside a kernel, the same structures hold references."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32, Shaped, UInt8
+from jaxtyping import Array, BFloat16, Float32, Int32, Shaped, UInt8
 
 BLOCK = 128
+"""The side of a block of FP8 weights that share a scale, and the length of a block of FP8 activations."""
 
 
 class QuantizedWeights(NamedTuple):
-    """A stack of weights: int8 pairs of FP4 with an exponent for each 32, or FP8 with one for each 128 × 128."""
+    """A stack of matrices in the checkpoint's layout. A linear is a stack of one."""
 
     codes: Shaped[Array, "experts out bytes"]
+    """FP8, or int8 with two FP4 codes in each."""
     exponents: UInt8[Array, "experts _ _"]
-    top: Int32[Array, "experts out"] | None = None
-    """For FP8 arithmetic: each row's largest exponent."""
+    """The E8M0 scales: one for each 128 × 128 of FP8, or for each 32 of a row of FP4."""
+    row_max_exponent: Int32[Array, "experts out"] | None = None
+    """Each row's largest exponent, which FP4 weights need to be multiplied on the FP8 tensor cores."""
 
     @property
     def bits(self) -> int:
+        """The width of a code: 4 or 8."""
         return 4 if self.codes.dtype == jnp.int8 else 8
 
 
+Weights = QuantizedWeights | BFloat16[Array, "experts out in"]
+
+
 class Tokens(NamedTuple):
+    """The activations of `dequant_gemm`. Their type decides its arithmetic."""
+
     values: Shaped[Array, "rows in"]
-    """bfloat16 or FP8, interleaved as `widen` asks."""
+    """bfloat16 in the order of `interleave.for_bfloat16`, or FP8 in that of `interleave.for_fp8`."""
     scales: Float32[Array, "tiles in/128 capacity"] | None = None
-    """For FP8."""
+    """The scales of FP8 values, already gathered into tiles."""
 
 
 class Tiles(NamedTuple):
+    """Which tokens `dequant_gemm` multiplies by which matrix of a stack. A tile's tokens share one matrix."""
+
     rows: Int32[Array, "tiles _"]
-    """Each tile's rows of the input, and then -1 up to a multiple of 64."""
+    """Each tile's rows of the activations, and then -1 up to a multiple of 64."""
     expert: Int32[Array, " tiles"] | None = None
-    """None is the first."""
+    """Each tile's matrix. None is the first."""
     size: Int32[Array, " tiles"] | None = None
-    """None is full."""
+    """How many tokens each tile has. None is as many as it can hold."""
     used: Int32[Array, " 1"] | None = None
-    """How many of the tiles; None is all."""
+    """How many of the tiles to compute. None is all."""

@@ -1,10 +1,15 @@
-"""The indexer's scores, Σₕ weight[h] · relu(q[h] · key), for 64 heads of width 128.
+"""The indexer's scores where neighbouring tokens see mostly the same keys, as in prefill, and share the loads of them.
 
-Keys are wgmma's rows and heads its columns, so the sum over heads stays within four threads. A score is written at
-its key's place after the token's first key; places from the token's count on are left as they were.
+Tiling: a block takes a group of 4 tokens, and one segment of the keys that any of them sees. It goes through that in
+    stages of 128 keys, each two products of 64 keys by 2 · 64 heads. A segment has at least 32 stages, if there are so
+    many.
+Warps: two warpgroups, each with two of the tokens. There is no producer: warpgroup 0 also refills a ring of 4 stages by
+    TMA, one stage late, by when the other has mostly left the slot.
+Budget: in FP8, 98 KiB of shared memory, so that two blocks share a multiprocessor: 32 for the queries, 64 for the ring
+    and 2 for its scales. In bfloat16 it is 194 KiB. A thread holds 64 registers of logits and 32 of the heads' weights.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +18,54 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int32, Shaped
 
-from pallas_kernels.indexer.scoring import HEADS, PAGE, WIDTH, store_scores, weigh
-from pallas_kernels.mosaic.common import (
-    COLUMNS,
-    ROWS,
-    Ref,
-    ceil_div,
-    launch,
-    load,
-    operand,
-    pad_to,
-    product,
-    release,
-)
+from pallas_kernels.indexer.scoring import HEAD_DIM, HEADS, PAGE, store_scores, sum_over_heads
+from pallas_kernels.mosaic import pipeline, wgmma
+from pallas_kernels.mosaic.launch import KernelName, block_index, launch, warpgroup_index
+from pallas_kernels.mosaic.layouts import PER_COLUMN, PER_ROW, load, swizzled_smem
+from pallas_kernels.mosaic.sizes import ceil_div, pad_to
+from pallas_kernels.mosaic.types import Ref, Scalar
 
-_TOKENS, _STAGE, _SLOTS = 4, 128, 4
-_SEGMENT = 32
-"""The least stages that a block takes, if there are so many."""
+_GROUP = 4
+"""The tokens of a block."""
+_STAGE = 128
+"""The keys in a slot of the ring."""
+_PAGES_PER_STAGE = _STAGE // PAGE
+_SLOTS = 4
+_SEGMENT_STAGES = 32
+
+
+class _Inputs(NamedTuple):
+    """In global memory."""
+
+    q: Ref
+    """[pairs of tokens, 2 · 64 heads, 128]"""
+    weights: Ref
+    keys: Ref
+    scales: Ref
+    start: Ref
+    count: Ref  # pyright: ignore[reportIncompatibleMethodOverride]
+    first_stage: Ref
+    """For each group, the stages from this one to below `end_stage` hold all the keys that its tokens see."""
+    end_stage: Ref
+    page_table: Ref | None
+
+
+class _Scratch(NamedTuple):
+    q: Ref
+    keys: Ref
+    scales: Ref
+    q_full: Ref
+    full: Ref
+    free: Ref
+
+
+class _Token(NamedTuple):
+    """What a warpgroup keeps in registers of each of its tokens."""
+
+    number: Scalar
+    weights: Float32[Array, " 64"]
+    first_key: Scalar
+    key_count: Scalar
 
 
 def shared_scores(
@@ -43,82 +79,123 @@ def shared_scores(
     page_table: Int32[Array, " pages"] | None = None,
     far_apart: bool = False,
 ) -> BFloat16[Array, "t width"]:
-    """For FP8 or bfloat16 queries and keys, each key with a scale, where neighbouring tokens see mostly the same keys.
+    """Scores the keys that each token sees.
 
-    A block takes four tokens and a segment of the keys that they see, and in FP8 two blocks share a multiprocessor.
-    If tokens see keys `far_apart`, it takes one. With a `page_table` the keys lie in pages,
-    but their scales do not.
+    Args:
+        q: The queries, in FP8 or bfloat16.
+        weights: Each token's weight for each head.
+        keys: In the type of `q`.
+        scales: What each key's score is multiplied by.
+        start: Each token's first key.
+        count: How many keys each token sees.
+        width: No count is greater.
+        page_table: If given, key i is row i % 32 of page `page_table[i // 32]` of `keys`. The scales are never paged.
+        far_apart: Whether neighbouring tokens see keys far apart. Each then gets a block of its own.
+
+    Returns:
+        The score of key `start[t] + i` at [t, i]. Places from `count[t]` on hold anything.
     """
-    tokens, spacing = len(q), _TOKENS if far_apart else 1
-    spaced = (lax.collapse(pad_to(x[:, None], 1, spacing), 0, 2) for x in (q, weights, start, count))
-    q, weights, start, count = (pad_to(x, 0, _TOKENS) for x in spaced)
+    tokens = len(q)
+    spacing = _GROUP if far_apart else 1
+
+    def in_groups(x: Array) -> Array:
+        """Fills the groups up with tokens that see no key."""
+        return pad_to(lax.collapse(pad_to(x[:, None], 1, spacing), 0, 2), 0, _GROUP)
+
+    q, weights, start, count = map(in_groups, (q, weights, start, count))
     scales = pad_to(scales, 0, _STAGE)
     if page_table is None:
         keys = pad_to(keys, 0, _STAGE)
     else:
-        page_table = pad_to(jnp.maximum(page_table, 0), 0, _STAGE // PAGE)
-    first = jnp.where(count > 0, start, len(scales)).reshape(-1, _TOKENS).min(axis=1) // _STAGE
-    last = -(-jnp.where(count > 0, start + count, 0).reshape(-1, _TOKENS).max(axis=1) // _STAGE)
-    segments = pl.cdiv(width, _STAGE * _SEGMENT)
+        page_table = pad_to(jnp.maximum(page_table, 0), 0, _PAGES_PER_STAGE)
+    first_key = jnp.where(count > 0, start, len(scales)).reshape(-1, _GROUP).min(axis=1)
+    end_key = jnp.where(count > 0, start + count, 0).reshape(-1, _GROUP).max(axis=1)
+    inputs = _Inputs(
+        q=q.reshape(-1, 2 * HEADS, HEAD_DIM),
+        weights=weights,
+        keys=keys,
+        scales=scales,
+        start=start,
+        count=count,
+        first_stage=first_key // _STAGE,
+        end_stage=-(-end_key // _STAGE),
+        page_table=page_table,
+    )
+    copies_per_stage = 1 + (1 if page_table is None else _PAGES_PER_STAGE)
+    scratch = _Scratch(
+        q=swizzled_smem((2, 2 * HEADS, HEAD_DIM), q.dtype),
+        keys=swizzled_smem((_SLOTS, _STAGE, HEAD_DIM), q.dtype),
+        scales=plgpu.SMEM((_SLOTS, _STAGE), jnp.float32),
+        q_full=plgpu.Barrier(num_arrivals=2),
+        full=plgpu.Barrier(num_arrivals=copies_per_stage, num_barriers=_SLOTS),
+        free=plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
+    )
+    segments = pl.cdiv(width, _STAGE * _SEGMENT_STAGES)
+    kernel = launch(
+        lambda inputs, scores, smem: _score_segment(inputs, scores, smem, segments),
+        KernelName.INDEXER_SHARED,
+        outputs=jax.ShapeDtypeStruct((len(q), width), jnp.bfloat16),
+        blocks=len(first_key) * segments,
+        warpgroups=2,
+        scratch=[scratch],
+    )
+    return kernel(inputs)[: tokens * spacing : spacing]
 
-    def body(q: Ref, weights: Ref, keys: Ref, scales: Ref, ranges: Any, out: Ref, *scratch: Ref) -> None:
-        (start, count, first, last, page_table), (own_q, ring, ring_scales, q_full, full, free) = ranges, scratch
-        wg, block = lax.axis_index("wg"), lax.axis_index("block")
-        group, segment = lax.rem(block, first.shape[0]), lax.div(block, first.shape[0])
-        share = ceil_div(jnp.maximum(last[group] - first[group], 0), segments)
-        share = jnp.maximum(share, _SEGMENT)
-        begin = first[group] + segment * share
-        stages = jnp.minimum(last[group] - begin, share)
 
-        def fetch(i: Array) -> None:
-            slot, rows = lax.rem(i, _SLOTS), pl.ds((begin + i) * _STAGE, _STAGE)
-            if page_table is None:
-                plgpu.copy_gmem_to_smem(keys.at[rows], ring.at[slot], full.at[slot])
-            else:
-                for j, page in enumerate(
-                    [page_table[(begin + i) * (_STAGE // PAGE) + j] for j in range(_STAGE // PAGE)]
-                ):
-                    own = ring.at[slot, pl.ds(j * PAGE, PAGE)]
-                    plgpu.copy_gmem_to_smem(keys.at[pl.ds(page * PAGE, PAGE)], own, full.at[slot])
-            plgpu.copy_gmem_to_smem(scales.at[rows], ring_scales.at[slot], full.at[slot])
+def _score_segment(inputs: _Inputs, scores: Ref, smem: _Scratch, segments: int) -> None:
+    warpgroup = warpgroup_index()
+    block = block_index()
+    groups = inputs.first_stage.shape[0]
+    group = lax.rem(block, groups)
+    segment = lax.div(block, groups)
+    even_share = ceil_div(jnp.maximum(inputs.end_stage[group] - inputs.first_stage[group], 0), segments)
+    segment_stages = jnp.maximum(even_share, _SEGMENT_STAGES)
+    first_stage = inputs.first_stage[group] + segment * segment_stages
+    stages = jnp.minimum(inputs.end_stage[group] - first_stage, segment_stages)
 
-        @pl.when(stages > 0)
+    def load_stage(i: Scalar) -> None:
+        slot = lax.rem(i, _SLOTS)
+        rows = pl.ds((first_stage + i) * _STAGE, _STAGE)
+        full = smem.full.at[slot]
+        if inputs.page_table is None:
+            plgpu.copy_gmem_to_smem(inputs.keys.at[rows], smem.keys.at[slot], full)
+        else:
+            pages = [inputs.page_table[(first_stage + i) * _PAGES_PER_STAGE + j] for j in range(_PAGES_PER_STAGE)]
+            for j, page in enumerate(pages):
+                source = inputs.keys.at[pl.ds(page * PAGE, PAGE)]
+                plgpu.copy_gmem_to_smem(source, smem.keys.at[slot, pl.ds(j * PAGE, PAGE)], full)
+        plgpu.copy_gmem_to_smem(inputs.scales.at[rows], smem.scales.at[slot], full)
+
+    def score_stage(i: Scalar, tokens: list[_Token]) -> None:
+        slot = lax.rem(i, _SLOTS)
+        plgpu.barrier_wait(smem.full.at[slot])
+
+        @pl.loop(0, _STAGE // 64)
+        def _(half: Scalar) -> None:
+            rows = pl.ds(half * 64, 64)
+            logits = wgmma.product(smem.keys.at[slot, rows], smem.q.at[warpgroup])
+            key_scales = load(smem.scales.at[slot, rows], PER_ROW)
+            for j, token in enumerate(tokens):
+                values = sum_over_heads(logits[:, j * HEADS : (j + 1) * HEADS], token.weights) * key_scales
+                first_place = (first_stage + i) * _STAGE + half * 64 - token.first_key
+                store_scores(scores.at[token.number], values, first_place, token.key_count)
+
+        # A slot is freed only if it is to be refilled, so that no phase of its barrier goes unobserved.
+        pl.when(i + _SLOTS < stages)(lambda: pipeline.release(smem.free.at[slot]))
+
+        @pl.when((warpgroup == 0) & (i > 0) & (i - 1 + _SLOTS < stages))
         def _() -> None:
-            pair = 2 * group + wg
-            plgpu.copy_gmem_to_smem(q.at[pair], own_q.at[wg], q_full)
-            pl.loop(0, jnp.where(wg == 0, jnp.minimum(stages, _SLOTS), 0))(fetch)
-            own = [(t, load(weights.at[t], COLUMNS), start[t], count[t]) for t in (2 * pair, 2 * pair + 1)]
-            plgpu.barrier_wait(q_full)
+            plgpu.barrier_wait(smem.free.at[lax.rem(i - 1, _SLOTS)])
+            load_stage(i - 1 + _SLOTS)
 
-            @pl.loop(0, stages)
-            def _(i: Array) -> None:
-                slot = lax.rem(i, _SLOTS)
-                plgpu.barrier_wait(full.at[slot])
-
-                @pl.loop(0, _STAGE // 64)
-                def _(half: Array) -> None:
-                    rows = pl.ds(half * 64, 64)
-                    logits, scale = product(ring.at[slot, rows], own_q.at[wg]), load(ring_scales.at[slot, rows], ROWS)
-                    for j, (token, weight, start, count) in enumerate(own):
-                        scores = weigh(logits[:, j * HEADS : (j + 1) * HEADS], weight) * scale
-                        store_scores(out.at[token], scores, (begin + i) * _STAGE + half * 64 - start, count)
-
-                pl.when(i + _SLOTS < stages)(lambda: release(free.at[slot]))
-
-                @pl.when((wg == 0) & (i > 0) & (i - 1 + _SLOTS < stages))
-                def _() -> None:
-                    plgpu.barrier_wait(free.at[lax.rem(i - 1, _SLOTS)])
-                    fetch(i - 1 + _SLOTS)
-
-    scratch = [
-        operand((2, 2 * HEADS, WIDTH), q.dtype),
-        operand((_SLOTS, _STAGE, WIDTH), q.dtype),
-        plgpu.SMEM((_SLOTS, _STAGE), jnp.float32),
-        plgpu.Barrier(num_arrivals=2),
-        plgpu.Barrier(num_arrivals=2 if page_table is None else 1 + _STAGE // PAGE, num_barriers=_SLOTS),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
-    ]
-    result = jax.ShapeDtypeStruct((len(q), width), jnp.bfloat16)
-    kernel = launch(body, result, scratch, len(first) * segments, 2, "indexer_shared")
-    scores = kernel(q.reshape(-1, 2 * HEADS, WIDTH), weights, keys, scales, (start, count, first, last, page_table))
-    return scores[: tokens * spacing : spacing]
+    @pl.when(stages > 0)
+    def _() -> None:
+        pair = 2 * group + warpgroup
+        plgpu.copy_gmem_to_smem(inputs.q.at[pair], smem.q.at[warpgroup], smem.q_full)
+        pl.loop(0, jnp.where(warpgroup == 0, jnp.minimum(stages, _SLOTS), 0))(load_stage)
+        tokens = [
+            _Token(t, load(inputs.weights.at[t], PER_COLUMN), inputs.start[t], inputs.count[t])
+            for t in (2 * pair, 2 * pair + 1)
+        ]
+        plgpu.barrier_wait(smem.q_full)
+        pl.loop(0, stages)(lambda i: score_stage(i, tokens))

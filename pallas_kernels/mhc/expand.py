@@ -1,11 +1,17 @@
-"""A hyper-connection in two passes over four streams, which is as few as there can be.
+"""The first pass of a hyper-connection: writes the pending output into the streams, and projects the new streams.
 
-The first adds the previous sublayer's output and projects the result. The second turns the projections into a mix,
-and collapses the streams to the next sublayer's normed input. A mix is 24 numbers a token: pre, post and comb.
+Up to 16 tokens go to `expand_few`. This is the kernel for more.
+
+Tiling: a block takes 64 tokens and one part of the columns, which it goes through in chunks of 64 columns of each
+    stream. The parts are as many as give each multiprocessor up to 8 blocks. The second pass adds up their sums.
+Warps: one warpgroup, with no pipeline: other blocks on the multiprocessor hide its waits. It loads a chunk by TMA,
+    computes the new streams in registers, and puts them back in shared memory, from where TMA stores them and wgmma
+    multiplies them by the projection's weights.
+Budget: 66 KiB of shared memory: 8 for each of the four streams and the output, 24 for the weights, and 2 for Mosaic's
+    reductions. A thread holds 80 registers of a chunk, 40 of its two tokens' mixes, and 24 of the projections.
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,167 +22,163 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import target
-from pallas_kernels.mosaic import ptx, vectors
-from pallas_kernels.mosaic.common import (
-    MATRIX,
-    ROWS,
-    Ref,
-    accumulator,
-    by_row,
-    iota,
-    largest_divisor,
-    launch,
-    load,
-    operand,
-    pad_to,
-    store,
-)
-from pallas_kernels.quant.rounding import to_bfloat16
+from pallas_kernels.mhc import expand_few
+from pallas_kernels.mhc.mix import COMB, MIX, POST, STREAMS, SUMS, PartialSums, PendingWrite, Streams
+from pallas_kernels.mosaic import ptx, wgmma
+from pallas_kernels.mosaic.launch import KernelName, block_index, launch
+from pallas_kernels.mosaic.layouts import PER_ROW, WGMMA, by_row, store, swizzled_smem, zeros
+from pallas_kernels.mosaic.sizes import largest_divisor, pad_to, round_up
+from pallas_kernels.mosaic.types import Ref, Scalar
 
-STREAMS, MIX = 4, 24
-_FEW = 16
-SUMS = 32
-"""A token's partial sums: the projections, the squares, and spare places."""
-Streams = BFloat16[Array, "t 4 d"]
+_FEW_TOKENS = 16
+_CHUNK = 64
+PerToken = Float32[Array, " 64"]
 
 
-class PendingWrite(NamedTuple):
-    output: BFloat16[Array, "t d"]
-    mix: Float32[Array, "t 24"]
+class _Scratch(NamedTuple):
+    chunk: Ref
+    """64 tokens by 64 columns of each stream, and then of the pending output."""
+    weights: Ref
+    full: Ref
 
 
 def expand_and_project(
-    streams: Streams,
-    pending: PendingWrite | None,
-    fn: Float32[Array, "24 4*d"],
-) -> tuple[Streams, Float32[Array, "padded parts 32"]]:
-    """The streams after the pending output and mix, and sums over parts of their columns."""
-    tokens, _, d = streams.shape
-    if tokens <= _FEW:
-        return _of_few(streams, pending, fn)
-    height = min(64, tokens + -tokens % 8)
-    tiles, chunks = pl.cdiv(tokens, height), d // 64
+    streams: Streams, pending: PendingWrite | None, fn: Float32[Array, "24 4*d"]
+) -> tuple[Streams, PartialSums]:
+    """Makes the first pass.
+
+    Args:
+        streams: The residual streams, whose width is a multiple of 256.
+        pending: What to write into them first, if anything.
+        fn: The weights that project all four streams to the logits of a mix.
+
+    Returns:
+        The new streams, and partial sums of their projections and their squares.
+    """
+    tokens, _, width = streams.shape
+    if tokens <= _FEW_TOKENS:
+        return expand_few.expand_and_project(streams, pending, fn)
+    height = min(64, round_up(tokens, 8))
+    tiles = pl.cdiv(tokens, height)
+    chunks = width // _CHUNK
     parts = largest_divisor(chunks, 8 * target.multiprocessors() // tiles)
-    flat, (y, mix) = pad_to(lax.collapse(streams, 1), 0, height), pending or (None, None)
-    high = lax.reduce_precision(fn, 8, 7)
-    fn = jnp.concatenate([high, fn - high]).astype(jnp.bfloat16)  # Two terms hold 16 bits of each weight.
+    flat_streams = pad_to(lax.collapse(streams, 1), 0, height)
+    padded_pending = pending and PendingWrite(pad_to(pending.output, 0, height), pending.mix)
+    fn_high = lax.reduce_precision(fn, 8, 7)
+    two_terms = jnp.concatenate([fn_high, fn - fn_high]).astype(jnp.bfloat16)  # They hold 16 bits of each weight.
 
-    def body(flat: Ref, y: Ref, mix: Ref, fn: Ref, *refs: Ref) -> None:
-        *outputs, tile, terms, full = refs
-        first, part = lax.div(lax.axis_index("block"), parts) * 64, lax.rem(lax.axis_index("block"), parts)
-        rows, coefficients = pl.ds(first, height), _coefficients(mix, first) if pending else []
+    def body(old_streams: Ref, pending: Ref, weights: Ref, sums: Ref, *refs: Ref) -> None:
+        new_streams = refs[0] if pending else None
+        smem: _Scratch = refs[-1]
+        first_token = lax.div(block_index(), parts) * 64
+        part = lax.rem(block_index(), parts)
+        rows = pl.ds(first_token, height)
+        mix = _load_post_and_comb(pending.mix, first_token) if pending else {}
 
-        def accumulate(acc: Ref) -> tuple[Array, Array]:
-            def chunk(k: Array, squares: Array) -> Array:
-                start = (k * parts + part) * 64  # Neighbouring blocks read neighbouring bytes.
-                columns = [pl.ds(i * d + start, 64) for i in range(STREAMS)]
-                for i in range(STREAMS):
-                    plgpu.copy_gmem_to_smem(flat.at[rows, columns[i]], tile.at[i, :height], full)
-                    plgpu.copy_gmem_to_smem(fn.at[:, columns[i]], terms.at[i], full)
-                if pending:
-                    plgpu.copy_gmem_to_smem(y.at[rows, columns[0]], tile.at[STREAMS, :height], full)
-                plgpu.barrier_wait(full)
-                values = [plgpu.load(tile.at[i], layout=MATRIX) for i in range(tile.shape[0])]
-                if pending:
-                    values = _expand(values, coefficients)
-                    for j, stream in enumerate(values):
-                        tile[j] = stream
-                for stream in values:
-                    squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
-                plgpu.commit_smem()
-                for i in range(STREAMS):
-                    if pending:
-                        plgpu.copy_smem_to_gmem(tile.at[i, :height], outputs[1].at[rows, columns[i]])
-                    plgpu.wgmma(acc, tile.at[i], terms.at[i].transpose((1, 0)))
-                plgpu.wgmma_wait(0)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                return squares
+        def add_chunk(acc: Ref, k: Scalar, squares: PerToken) -> PerToken:
+            first_column = (k * parts + part) * _CHUNK  # Neighbouring blocks read neighbouring bytes.
+            columns = [pl.ds(i * width + first_column, _CHUNK) for i in range(STREAMS)]
+            for i in range(STREAMS):
+                plgpu.copy_gmem_to_smem(old_streams.at[rows, columns[i]], smem.chunk.at[i, :height], smem.full)
+                plgpu.copy_gmem_to_smem(weights.at[:, columns[i]], smem.weights.at[i], smem.full)
+            if pending:
+                plgpu.copy_gmem_to_smem(pending.output.at[rows, columns[0]], smem.chunk.at[STREAMS, :height], smem.full)
+            plgpu.barrier_wait(smem.full)
 
-            squares = lax.fori_loop(0, chunks // parts, chunk, plgpu.layout_cast(jnp.zeros(64, jnp.float32), ROWS))
+            values = [plgpu.load(smem.chunk.at[i], layout=WGMMA) for i in range(STREAMS)]
+            if pending:
+                values = _write_output(values, plgpu.load(smem.chunk.at[STREAMS], layout=WGMMA), mix)
+                for i, stream in enumerate(values):
+                    smem.chunk[i] = stream
+            for stream in values:
+                squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
+            plgpu.commit_smem()  # Also the fence between the loads above and the next chunk's copies.
+
+            for i in range(STREAMS):
+                if new_streams is not None:
+                    plgpu.copy_smem_to_gmem(smem.chunk.at[i, :height], new_streams.at[rows, columns[i]])
+                plgpu.wgmma(acc, smem.chunk.at[i], smem.weights.at[i].transpose((1, 0)))
+            plgpu.wgmma_wait(0)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            return squares
+
+        def accumulate(acc: Ref) -> tuple[Array, PerToken]:
+            squares = lax.fori_loop(0, chunks // parts, lambda k, sums: add_chunk(acc, k, sums), zeros(64, PER_ROW))
             return acc[...], squares
 
-        products, squares = pl.run_scoped(accumulate, accumulator(2 * MIX))
-        own = outputs[0].at[pl.ds(first, 64), part]
-        store(own, jnp.s_[:, :MIX], products[:, :MIX] + products[:, MIX:])
-        store(own, jnp.s_[:, MIX], squares)
+        projections, squares = pl.run_scoped(accumulate, wgmma.accumulator(2 * MIX))
+        destination = sums.at[pl.ds(first_token, 64), part]
+        store(destination, jnp.s_[:, :MIX], projections[:, :MIX] + projections[:, MIX:])
+        store(destination, jnp.s_[:, MIX], squares)
         if target.interpreting():  # On a GPU, the kernel's end waits for the writes.
             plgpu.wait_smem_to_gmem(0)
 
-    scratch = [
-        operand((STREAMS + bool(pending), 64, 64), jnp.bfloat16),
-        operand((STREAMS, 2 * MIX, 64), jnp.bfloat16),
-        plgpu.Barrier(num_arrivals=2 * STREAMS + bool(pending)),
-    ]
-    results = [jax.ShapeDtypeStruct((tiles * 64, parts, SUMS), jnp.float32)]
-    results += [jax.ShapeDtypeStruct(flat.shape, flat.dtype)] * bool(pending)
-    kernel = launch(body, results, scratch, tiles * parts, 1, "hyper_expand")
-    sums, *new = kernel(flat, None if y is None else pad_to(y, 0, height), mix, fn)
-    return new[0][:tokens].reshape(streams.shape) if new else streams, sums
+    token_tiles = STREAMS + 1 if pending else STREAMS
+    scratch = _Scratch(
+        chunk=swizzled_smem((token_tiles, 64, _CHUNK), jnp.bfloat16),
+        weights=swizzled_smem((STREAMS, 2 * MIX, _CHUNK), jnp.bfloat16),
+        full=plgpu.Barrier(num_arrivals=token_tiles + STREAMS),
+    )
+    outputs = [jax.ShapeDtypeStruct((tiles * 64, parts, SUMS), jnp.float32)]
+    if pending:
+        outputs.append(jax.ShapeDtypeStruct(flat_streams.shape, flat_streams.dtype))
+    kernel = launch(body, KernelName.MHC_EXPAND, outputs=outputs, blocks=tiles * parts, scratch=[scratch])
+    results = kernel(flat_streams, padded_pending, two_terms)
+    if pending:
+        streams = results[1][:tokens].reshape(streams.shape)
+    return streams, results[0]
 
 
-def _of_few(streams: Streams, pending: Any, fn: Array) -> tuple[Streams, Float32[Array, "t parts 32"]]:
-    """A block takes 128 columns of one token's streams, and needs no tensor cores."""
-    (tokens, _, d), layout = streams.shape, vectors.layout(128)
+def total_sums(sums: PartialSums, tokens: int) -> tuple[Float32[Array, "t 24"], Float32[Array, "t 1"]]:
+    """Adds up the parts in plain JAX, for the backward pass.
 
-    def body(streams: Ref, pending: Any, fn: Ref, sums: Ref, *refs: Ref) -> None:
-        token, part = lax.div(lax.axis_index("block"), d // 128), lax.rem(lax.axis_index("block"), d // 128)
-        columns, thread = pl.ds(part * 128, 128), iota(128, layout)
-        weights = [[load(fn.at[m, i, columns], layout) for i in range(STREAMS)] for m in range(MIX)]
-        values = [load(streams.at[token, i, columns], layout).astype(jnp.float32) for i in range(STREAMS)]
-        if pending:
-            y, mix = load(pending[0].at[token, columns], layout).astype(jnp.float32), pending[1].at[token]
-            values = [_dot([y, *values], [mix[STREAMS * i + j] for i in range(1, 6)]) for j in range(STREAMS)]
-            for j, stream in enumerate(values):
-                store(refs[0], (token, j, columns), stream.astype(jnp.bfloat16))
-            values = [to_bfloat16(stream) for stream in values]
-        own = [_dot(values, row) for row in (*weights, values)]
-        own += own[-1:] * (SUMS - len(own))
-        # At each exchange a thread hands over half of its sums, and takes its neighbour's share of the others.
-        for bit in (16, 8, 4, 2, 1):
-            halves = [(thread & bit == 0, *pair) for pair in zip(own[:bit], own[bit:], strict=True)]
-            own = [jnp.where(low, a, b) + vectors.exchange(jnp.where(low, b, a), bit) for low, a, b in halves]
-        for bit in (32, 64):
-            own[0] += vectors.exchange(own[0], bit, refs[-1])
-        vectors.put(sums.at[token, part], lax.bitcast_convert_type(own[0], jnp.int32))
+    Args:
+        sums: What `expand_and_project` returned.
+        tokens: How many tokens there are.
 
-    results = [jax.ShapeDtypeStruct((tokens, d // 128, SUMS), jnp.float32)]
-    results += [jax.ShapeDtypeStruct(streams.shape, streams.dtype)] * bool(pending)
-    kernel = launch(body, results, [plgpu.SMEM((128,), jnp.float32)], tokens * d // 128, 1, "hyper_expand")
-    sums, *new = kernel(streams, pending, fn.reshape(MIX, STREAMS, d))
-    return new[0] if new else streams, sums
+    Returns:
+        Each token's projections, and its sum of squares.
+    """
+    summed = sums[:tokens, :, : MIX + 1].sum(axis=1)
+    return summed[:, :MIX], summed[:, MIX:]
 
 
-def _dot(a: list[Array], b: list[Array]) -> Array:
-    return functools.reduce(jnp.add, map(jnp.multiply, a, b))
-
-
-def total_sums(sums: Float32[Array, "padded parts 32"], tokens: int) -> tuple[Float32[Array, "t 24"], Array]:
-    """Each token's projections, and its sum of squares."""
-    whole = sums[:tokens, :, : MIX + 1].sum(axis=1)
-    return whole[:, :MIX], whole[:, MIX:]
-
-
-def _expand(old: list[Array], coefficients: Any) -> list[Array]:
-    """The new streams from the old ones and the output, 8 columns at a time, which keeps few of them in float32."""
+def _write_output(streams: list[Array], output: Array, mix: dict[int, PerToken]) -> list[BFloat16[Array, "64 64"]]:
+    """Returns a chunk of the new streams. It works on 8 columns at a time, which keeps few of them in float32."""
     runs = []
-    for start in range(0, 64, 8):
-        *streams, y = (x[:, start : start + 8].astype(jnp.float32) for x in old)
-        new = [y * by_row(coefficients[j], 8) for j in range(STREAMS)]
+    for first in range(0, _CHUNK, 8):
+        old = [stream[:, first : first + 8].astype(jnp.float32) for stream in streams]
+        y = output[:, first : first + 8].astype(jnp.float32)
+        new = [y * by_row(mix[POST + j], 8) for j in range(STREAMS)]
         for i, j in np.ndindex(STREAMS, STREAMS):
-            new[j] += streams[i] * by_row(coefficients[STREAMS * (i + 1) + j], 8)
-        runs.append([x.astype(jnp.bfloat16) for x in new])
-    return [jnp.concatenate(stream, axis=1) for stream in zip(*runs, strict=True)]
+            new[j] += old[i] * by_row(mix[COMB + STREAMS * i + j], 8)
+        runs.append([stream.astype(jnp.bfloat16) for stream in new])
+    return [jnp.concatenate(runs_of_stream, axis=1) for runs_of_stream in zip(*runs, strict=True)]
 
 
-def _coefficients(mix: Ref, first: Array) -> Any:
-    """Post and comb, for 64 tokens. Those past the end get the last token's."""
+def _load_post_and_comb(mix: Ref, first_token: Scalar) -> dict[int, PerToken]:
+    """Loads those numbers of 64 tokens' mixes, by their place in a mix. Tokens past the end get the last one's."""
+    places = range(POST, MIX)
+    last_token = mix.shape[0] - 1
     if target.interpreting():
-        return list(mix[...][jnp.minimum(first + jnp.arange(64), mix.shape[0] - 1)].T[STREAMS:])
-    text = ".reg .b32 t, row; .reg .b64 at; mov.u32 t, %tid.x; bfe.u32 row, t, 2, 3; shr.u32 t, t, 5;"
-    text += "mad.lo.u32 row, t, 16, row; add.u32 row, row, $41;"
-    for half, i in np.ndindex(2, 5):
-        four = ", ".join(f"${8 * i + 2 * j + half}" for j in range(4))
-        text += f"""
-            add.u32 t, row, {8 * half}; min.u32 t, t, {mix.shape[0] - 1}; mad.wide.u32 at, t, {4 * MIX}, $40;
-            ld.global.nc.v4.b32 {{{four}}}, [at+{16 * (i + 1)}];"""
-    return ptx.asm(text, ptx.Global(mix), first, returns=(plgpu.ShapeDtypeStruct((64,), jnp.float32, ROWS),) * 20)
+        mixes = mix[...][jnp.minimum(first_token + jnp.arange(64), last_token)]
+        return {place: mixes[:, place] for place in places}
+    text = """
+        .reg .b32 thread, warp, upper_token, token;
+        .reg .b64 address;
+        mov.u32 thread, %tid.x;
+        bfe.u32 upper_token, thread, 2, 3;
+        shr.u32 warp, thread, 5;
+        mad.lo.u32 upper_token, warp, 16, upper_token;
+        add.u32 upper_token, upper_token, $first_token;"""
+    for row in range(2):
+        for first in places[::4]:
+            four_numbers = ", ".join(f"$number{first + j}[{row}]" for j in range(4))
+            text += f"""
+                add.u32 token, upper_token, {8 * row};
+                min.u32 token, token, {last_token};
+                mad.wide.u32 address, token, {4 * MIX}, $mix;
+                ld.global.nc.v4.b32 {{{four_numbers}}}, [address+{4 * first}];"""
+    returns = {f"number{place}": plgpu.ShapeDtypeStruct((64,), jnp.dtype(jnp.float32), PER_ROW) for place in places}
+    numbers = ptx.asm(text, mix=ptx.Global(mix), first_token=first_token, returns=returns)
+    return dict(zip(places, numbers, strict=True))

@@ -1,43 +1,62 @@
-"""Copies chosen matrices out of stacks in pinned host memory, which a kernel reads like any other."""
+"""Copies chosen matrices out of stacks in pinned host memory, which a kernel reads like any other memory.
+
+Tiling: 8 blocks share each matrix, and take its pieces of up to 32 KiB in turn. A piece has at least 16 rows, so one
+    of long rows is larger.
+Warps: one warpgroup, which loads a whole piece and then stores it, 16 bytes a thread at a time.
+Budget: no shared memory. A piece of 32 KiB takes 64 registers a thread.
+"""
 
 from collections.abc import Sequence
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32, Shaped
 
 from pallas_kernels import target
-from pallas_kernels.mosaic.common import Ref, largest_divisor, launch, load, store
+from pallas_kernels.mosaic.launch import KernelName, block_index, launch
+from pallas_kernels.mosaic.layouts import load, store
+from pallas_kernels.mosaic.sizes import largest_divisor
+from pallas_kernels.mosaic.types import Ref, Scalar
 
-_BLOCKS, _PIECE = 8, 1 << 15
-"""So many bytes in flight fill the link, and more slow it down."""
+# So many bytes in flight fill the link to the host, and more slow it down.
+_BLOCKS = 8
+_PIECE_BYTES = 1 << 15
 
 
 def matrices(
     stacks: Sequence[Shaped[Array, "experts out in"]], chosen: Int32[Array, " n"]
 ) -> list[Shaped[Array, "n out in"]]:
-    """Of bytes, with `out` and `in` in multiples of 128. Where `chosen` is negative the result holds anything."""
+    """Copies the same experts out of each stack, to the device.
+
+    Args:
+        stacks: Arrays of bytes, whose `out` and `in` are multiples of 128.
+        chosen: The experts to copy. A negative one is skipped, and its place in the results holds anything.
+
+    Returns:
+        `stack[chosen]` for each stack.
+    """
     blocks = min(_BLOCKS, target.multiprocessors())
 
+    def copy(source: Ref, destination: Ref) -> None:
+        rows, width = source.shape
+        height = 16 * largest_divisor(rows // 16, _PIECE_BYTES // (16 * width))
+        layout = plgpu.Layout.WG_STRIDED((height, width), vec_size=16)
+
+        @pl.loop(block_index(), rows // height, step=blocks)
+        def _(index: Scalar) -> None:
+            piece = pl.ds(index * height, height)
+            store(destination, piece, load(source.at[piece], layout))
+
     def body(stacks: Sequence[Ref], chosen: Ref, *results: Ref) -> None:
-        def copy(stack: Ref, result: Ref) -> None:
-            out, width = stack.shape
-            height = 16 * largest_divisor(out // 16, _PIECE // (16 * width))
-            layout = plgpu.Layout.WG_STRIDED((height, width), vec_size=16)
-
-            @pl.loop(lax.axis_index("block"), out // height, step=blocks)
-            def _(piece: Array) -> None:
-                rows = pl.ds(piece * height, height)
-                store(result, rows, load(stack.at[rows], layout))
-
         @pl.loop(0, chosen.shape[0])
-        def _(i: Array) -> None:
-            @pl.when((expert := chosen[i]) >= 0)
+        def _(i: Scalar) -> None:
+            expert = chosen[i]
+
+            @pl.when(expert >= 0)
             def _() -> None:
                 for stack, result in zip(stacks, results, strict=True):
                     copy(stack.at[expert], result.at[i])
 
-    results = [jax.ShapeDtypeStruct((len(chosen), *x.shape[1:]), x.dtype) for x in stacks]
-    return launch(body, results, [], blocks, 1, "fetch_experts")(list(stacks), chosen)
+    outputs = [jax.ShapeDtypeStruct((len(chosen), *stack.shape[1:]), stack.dtype) for stack in stacks]
+    return launch(body, KernelName.FETCH_EXPERTS, outputs=outputs, blocks=blocks)(list(stacks), chosen)

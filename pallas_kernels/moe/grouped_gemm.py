@@ -1,135 +1,209 @@
 """Products with stacked bfloat16 weights, for experts that are trained, over tiles of 128 slots.
 
-A persistent block takes results of 128 × 128. One warpgroup loads runs of 64 along the sum, and two compute.
+Tiling: the result is a stack of matrices, one for each tile or for each expert. A persistent block takes items of
+    128 × 128 of those, and goes along the sum in steps of 64.
+Warps: warpgroup 2 is the producer, which fills a ring of 6 steps by TMA. Warpgroups 0 and 1 are consumers, and each
+    takes 64 of an item's rows. A consumer keeps one wgmma in flight, and frees a slot once the next has been issued.
+    Results leave by TMA, through a staging buffer for each consumer.
+Budget: 224 KiB of shared memory: 96 for each operand's ring and 32 for staging. A consumer's sum takes 64 registers a
+    thread, which is well within the 168 that each of three warpgroups has.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16
+from jaxtyping import Array, BFloat16, Int32
 
 from pallas_kernels import target
 from pallas_kernels.moe.schedule import Schedule
-from pallas_kernels.mosaic.common import Ref, accumulator, arrive_if, ceil_div, claim, drain, launch, operand
+from pallas_kernels.mosaic import pipeline, wgmma
+from pallas_kernels.mosaic.launch import KernelName, block_index, launch, warpgroup_index
+from pallas_kernels.mosaic.layouts import swizzled_smem
+from pallas_kernels.mosaic.sizes import ceil_div
+from pallas_kernels.mosaic.types import Index, Ref, Scalar
 
 CAPACITY = 128
-_RUN, _SLOTS = 64, 6
-Slots = BFloat16[Array, "tiles 128 width"]
+_DEPTH = 64
+"""The terms of the sum in one step."""
+_SLOTS = 6
+BySlot = BFloat16[Array, "tiles 128 width"]
 
 
-class _Job(NamedTuple):
-    """One matrix of the result is the sum of `steps` products, whose operands start at these rows."""
-
-    steps: Any
-    left: Array
-    right: Array
+class _Operand(NamedTuple):
+    stack: BFloat16[Array, "_ rows columns"]
+    sums_over_rows: bool
+    """Whether the product's sum runs down the rows, and not along them."""
 
 
-def matmul(x: Slots, weight: BFloat16[Array, "experts out in"], slots: Schedule, transposed: bool) -> Slots:
-    """x Wᵀ, or if `transposed` x W. Tiles that are not used hold anything."""
+class _Sum(NamedTuple):
+    """What one matrix of the result is made of. The rows count through all of an operand's stack."""
 
-    def job(expert: Ref, tile: Array) -> _Job:
-        return _Job(x.shape[2] // _RUN, tile * CAPACITY, expert[tile] * weight.shape[1])
-
-    shape = len(x), CAPACITY, weight.shape[2 if transposed else 1]
-    return _products(x, weight, (False, transposed), shape, slots.used, job, slots.expert)
+    steps: Index
+    first_left_row: Scalar
+    first_right_row: Scalar
 
 
-def outer(d_y: Slots, x: Slots, slots: Schedule) -> BFloat16[Array, "experts out in"]:
-    """d_yᵀ x over each expert's tiles, whose empty slots must be zero."""
-
-    def job(runs: Any, expert: Array) -> _Job:
-        first = runs[0][expert] * CAPACITY
-        return _Job(runs[1][expert] * (CAPACITY // _RUN), first, first)
-
-    shape = len(slots.first), d_y.shape[2], x.shape[2]
-    return _products(d_y, x, (True, True), shape, jnp.full(1, shape[0]), job, (slots.first, slots.cuts))
+class _Item(NamedTuple):
+    sum: _Sum
+    earlier_steps: Scalar
+    """How many steps this block's earlier items had, which is how far the ring has advanced."""
+    matrix: Scalar
+    row: Scalar
+    column: Scalar
 
 
-def _products(
-    left: Array,
-    right: Array,
-    down: tuple[bool, bool],
+class _Scratch(NamedTuple):
+    left: Ref
+    right: Ref
+    staging: Ref
+    full: Ref
+    free: Ref
+
+
+def matmul(x: BySlot, weight: BFloat16[Array, "experts out in"], slots: Schedule, transposed: bool) -> BySlot:
+    """Multiplies each tile by its expert.
+
+    Args:
+        x: A row for each slot.
+        weight: The experts, whose sides are multiples of 128.
+        slots: A schedule of `CAPACITY`.
+        transposed: Whether to compute x W, for an input gradient, in place of x Wᵀ.
+
+    Returns:
+        A row for each slot. Tiles that are not used hold anything.
+    """
+
+    def sum_of(tables: list[Ref], tile: Scalar) -> _Sum:
+        (expert,) = tables
+        return _Sum(x.shape[2] // _DEPTH, tile * CAPACITY, expert[tile] * weight.shape[1])
+
+    shape = (len(x), CAPACITY, weight.shape[2 if transposed else 1])
+    return _run(_Operand(x, False), _Operand(weight, transposed), shape, slots.used, sum_of, [slots.expert])
+
+
+def weight_gradient(d_y: BySlot, x: BySlot, slots: Schedule) -> BFloat16[Array, "experts out in"]:
+    """Computes the gradient of `matmul`'s weights.
+
+    Args:
+        d_y: The cotangent of its result, with zeros in the empty slots.
+        x: Its input, also with zeros there.
+        slots: The same schedule.
+
+    Returns:
+        d_yᵀ x over each expert's tiles.
+    """
+
+    def sum_of(tables: list[Ref], expert: Scalar) -> _Sum:
+        first_tile, tile_count = tables
+        first_row = first_tile[expert] * CAPACITY
+        return _Sum(tile_count[expert] * (CAPACITY // _DEPTH), first_row, first_row)
+
+    experts = len(slots.first_tile)
+    shape = (experts, d_y.shape[2], x.shape[2])
+    tables = [slots.first_tile, slots.tile_count]
+    return _run(_Operand(d_y, True), _Operand(x, True), shape, jnp.full(1, experts), sum_of, tables)
+
+
+def _run(
+    left: _Operand,
+    right: _Operand,
     shape: tuple[int, int, int],
-    used: Array,
-    job: Callable[[Any, Array], _Job],
-    tables: Any,
+    used: Int32[Array, " 1"],
+    sum_of: Callable[[list[Ref], Scalar], _Sum],
+    tables: list[Array],
 ) -> Array:
-    """`down` says of each operand whether the sum runs down its rows. Only the first `used` matrices are made."""
-    rows, columns = shape[1] // 128, shape[2] // 128
-    blocks = min(shape[0] * rows * columns, target.multiprocessors())
+    """Computes the first `used` matrices of a result of `shape`. `sum_of` describes one, by reading `tables`."""
+    items_down = shape[1] // 128
+    items_across = shape[2] // 128
+    blocks = min(shape[0] * items_down * items_across, target.multiprocessors())
 
-    def body(
-        left: Ref, right: Ref, used: Ref, tables: Any, out: Ref, a: Ref, b: Ref, staging: Ref, full: Ref, free: Ref
-    ) -> None:
-        block, wg = lax.axis_index("block"), lax.axis_index("wg")
+    def body(left_rows: Ref, right_rows: Ref, used: Ref, tables: list[Ref], result: Ref, smem: _Scratch) -> None:
+        block = block_index()
+        warpgroup = warpgroup_index()
 
-        def each_item(run: Callable[..., None]) -> Array:
-            def item(i: Array, before: Array) -> Array:
-                rest, column = lax.div(block + i * blocks, columns), lax.rem(block + i * blocks, columns)
-                matrix, row = lax.div(rest, rows), lax.rem(rest, rows)
-                own = job(tables, matrix)
-                run(own, before, matrix, row * 128, column * 128)
-                return before + own.steps
+        def for_each_item(run: Callable[[_Item], None]) -> Scalar:
+            """Returns how many steps all the block's items had."""
 
-            return lax.fori_loop(0, ceil_div(used[0] * rows * columns - block, blocks), item, jnp.int32(0))
+            def run_item(i: Scalar, earlier_steps: Scalar) -> Scalar:
+                matrix_and_down = lax.div(block + i * blocks, items_across)
+                across = lax.rem(block + i * blocks, items_across)
+                matrix = lax.div(matrix_and_down, items_down)
+                down = lax.rem(matrix_and_down, items_down)
+                item = _Item(sum_of(tables, matrix), earlier_steps, matrix, row=down * 128, column=across * 128)
+                run(item)
+                return earlier_steps + item.sum.steps
 
-        def load_item(own: _Job, before: Array, _: Array, row: Array, column: Array) -> None:
-            @pl.loop(0, own.steps)
-            def _(k: Array) -> None:
-                slot = claim(free, _SLOTS, before + k)
+            items = ceil_div(used[0] * items_down * items_across - block, blocks)
+            return lax.fori_loop(0, items, run_item, jnp.int32(0))
 
-                def copy(table: Ref, first: Array, down: bool, start: Array, size: int, into: Ref) -> None:
-                    if down:
-                        part = table.at[pl.ds(first + k * _RUN, _RUN), pl.ds(start, size)]
-                    else:
-                        part = table.at[pl.ds(first + start, size), pl.ds(k * _RUN, _RUN)]
-                    plgpu.copy_gmem_to_smem(part, into, full.at[slot])
-
+        def load_item(item: _Item) -> None:
+            @pl.loop(0, item.sum.steps)
+            def _(k: Scalar) -> None:
+                slot = pipeline.acquire(smem.free, _SLOTS, item.earlier_steps + k)
                 for half in range(2):
-                    copy(left, own.left, down[0], row + 64 * half, 64, a.at[slot, half])
-                copy(right, own.right, down[1], column, 128, b.at[slot])
+                    box = _box(left_rows, left.sums_over_rows, item.sum.first_left_row, k, item.row + 64 * half, 64)
+                    plgpu.copy_gmem_to_smem(box, smem.left.at[slot, half], smem.full.at[slot])
+                box = _box(right_rows, right.sums_over_rows, item.sum.first_right_row, k, item.column, 128)
+                plgpu.copy_gmem_to_smem(box, smem.right.at[slot], smem.full.at[slot])
 
-        def compute_item(own: _Job, before: Array, matrix: Array, row: Array, column: Array) -> None:
+        def compute_item(item: _Item) -> None:
             def accumulate(acc: Ref) -> Array:
-                @pl.loop(before, before + own.steps)
-                def _(step: Array) -> None:
+                @pl.loop(item.earlier_steps, item.earlier_steps + item.sum.steps)
+                def _(step: Scalar) -> None:
                     slot = lax.rem(step, _SLOTS)
-                    plgpu.barrier_wait(full.at[slot])
-                    x, y = a.at[slot, wg], b.at[slot]
-                    plgpu.wgmma(acc, x.transpose((1, 0)) if down[0] else x, y if down[1] else y.transpose((1, 0)))
+                    plgpu.barrier_wait(smem.full.at[slot])
+                    a = smem.left.at[slot, warpgroup]
+                    b = smem.right.at[slot]
+                    plgpu.wgmma(
+                        acc,
+                        a.transpose((1, 0)) if left.sums_over_rows else a,
+                        b if right.sums_over_rows else b.transpose((1, 0)),
+                    )
                     plgpu.wgmma_wait(1)
-                    arrive_if(step > before, free.at[lax.rem(step + _SLOTS - 1, _SLOTS)])
+                    pipeline.arrive_if(step > item.earlier_steps, free_before(step))
 
                 return acc[...]
 
-            total = pl.run_scoped(accumulate, accumulator(128))
-            arrive_if(jnp.asarray(own.steps) > 0, free.at[lax.rem(before + own.steps + _SLOTS - 1, _SLOTS)])
+            product = pl.run_scoped(accumulate, wgmma.accumulator(128))
+            pipeline.arrive_if(jnp.asarray(item.sum.steps) > 0, free_before(item.earlier_steps + item.sum.steps))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            staging[wg] = total.astype(jnp.bfloat16)
+            smem.staging[warpgroup] = product.astype(jnp.bfloat16)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging.at[wg], out.at[matrix, pl.ds(row + 64 * wg, 64), pl.ds(column, 128)])
+            destination = result.at[item.matrix, pl.ds(item.row + 64 * warpgroup, 64), pl.ds(item.column, 128)]
+            plgpu.copy_smem_to_gmem(smem.staging.at[warpgroup], destination)
 
-        @pl.when(wg == 2)
-        def _() -> None:
-            drain(free, _SLOTS, each_item(load_item))
+        def free_before(step: Scalar) -> Ref:
+            return smem.free.at[lax.rem(step + _SLOTS - 1, _SLOTS)]
 
-        @pl.when(wg < 2)
+        @pl.when(warpgroup == 2)
         def _() -> None:
-            each_item(compute_item)
+            steps = for_each_item(load_item)
+            pipeline.drain(smem.free, _SLOTS, steps)
+
+        @pl.when(warpgroup < 2)
+        def _() -> None:
+            for_each_item(compute_item)
             plgpu.wait_smem_to_gmem(0)
 
-    scratch = [
-        operand((_SLOTS, 2, 64, _RUN), jnp.bfloat16),
-        operand((_SLOTS, _RUN, 128) if down[1] else (_SLOTS, 128, _RUN), jnp.bfloat16),
-        operand((2, 64, 128), jnp.bfloat16),
-        plgpu.Barrier(num_arrivals=3, num_barriers=_SLOTS),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
-    ]
-    kernel = launch(body, jax.ShapeDtypeStruct(shape, jnp.bfloat16), scratch, blocks, 3, "grouped_matmul")
-    return kernel(lax.collapse(left, 0, 2), lax.collapse(right, 0, 2), used, tables)
+    scratch = _Scratch(
+        left=swizzled_smem((_SLOTS, 2, 64, _DEPTH), jnp.bfloat16),
+        right=swizzled_smem((_SLOTS, _DEPTH, 128) if right.sums_over_rows else (_SLOTS, 128, _DEPTH), jnp.bfloat16),
+        staging=swizzled_smem((2, 64, 128), jnp.bfloat16),
+        full=plgpu.Barrier(num_arrivals=3, num_barriers=_SLOTS),
+        free=plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
+    )
+    outputs = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    kernel = launch(body, KernelName.GROUPED_GEMM, outputs=outputs, blocks=blocks, warpgroups=3, scratch=[scratch])
+    return kernel(lax.collapse(left.stack, 0, 2), lax.collapse(right.stack, 0, 2), used, tables)
+
+
+def _box(rows: Ref, sums_over_rows: bool, first_row: Scalar, step: Scalar, start: Scalar, size: int) -> Ref:
+    """Returns what one step reads of an operand, for `size` rows or columns of the result from `start` on."""
+    if sums_over_rows:
+        return rows.at[pl.ds(first_row + step * _DEPTH, _DEPTH), pl.ds(start, size)]
+    return rows.at[pl.ds(first_row + start, size), pl.ds(step * _DEPTH, _DEPTH)]

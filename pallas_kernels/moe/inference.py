@@ -1,69 +1,110 @@
-"""The routed experts: each runs on its own tokens."""
+"""The routed experts without gradients, as two launches: w1 and w3 with the SwiGLU, and then w2.
+
+Up to `FEW_PAIRS` (token, expert) pairs run on `gemv`, and more on `dequant_gemm`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, BFloat16, Bool, Float32, Int32
 
 from pallas_kernels.gemm import dequant_gemm, gemv
 from pallas_kernels.gemm.operands import QuantizedWeights, Tokens
-from pallas_kernels.moe.schedule import in_eights, schedule, tile_sizes
-from pallas_kernels.quant import activations, dequant
+from pallas_kernels.moe.schedule import schedule, schedule_few, tile_sizes
+from pallas_kernels.quant import activations, dequant, interleave
 
 FEW_PAIRS = 192
+
+
+class _ScaleRange(NamedTuple):
+    row_max_exponent: Int32[Array, "experts out"]
+    fits_fp8: Bool[Array, ""]
+    """Whether every row converts to FP8 exactly under its largest scale."""
 
 
 def routed_experts(
     x: BFloat16[Array, "t d"],
     rounded: Callable[[Array], Array],
-    chosen: Int32[Array, "t k"],
-    gains: Float32[Array, "t k"],
+    topk_indices: Int32[Array, "t k"],
+    topk_weights: Float32[Array, "t k"],
     weights: Sequence[QuantizedWeights],
     limit: float,
 ) -> Float32[Array, "t d"]:
-    """Σ w2(gain · swiglu(w1 x, w3 x)) over each token's experts, of which -1 is none.
+    """Runs each expert on its own tokens. The input of every product is rounded to FP8.
 
-    `weights` is w1, w3 and w2. `rounded` rounds x to FP8, which XLA fuses with its neighbours for a short batch.
+    Args:
+        x: The tokens.
+        rounded: Rounds `x` to FP8 and keeps it in bfloat16. It is plain JAX, so that XLA fuses it with its neighbours.
+        topk_indices: Each token's experts, of which -1 is none.
+        topk_weights: Their routing weights.
+        weights: The stacks of w1, w3 and w2.
+        limit: The SwiGLU's clamp, or 0 for none.
+
+    Returns:
+        Σ w2(topk_weight · swiglu(w1 x, w3 x)) over each token's experts.
     """
-    if chosen.size <= FEW_PAIRS:
-        picked = gemv.Picked(*in_eights(chosen))
-        hidden = gemv.matmul(
-            x, weights[:2], picked._replace(gains=gains.ravel()), quantize_input=True, swiglu_limit=limit
-        )
-        y = gemv.matmul(hidden, weights[2:], picked, quantize_input=True).reshape(*chosen.shape, -1)
-        return jnp.where(chosen[..., None] >= 0, y.astype(jnp.float32), 0).sum(axis=1)
-    experts, bits = len(weights[0].codes), weights[0].bits
-    sizes = tile_sizes(chosen.size, experts)
-    slots = schedule(chosen, experts, capacity := sizes[-1])
+    if topk_indices.size <= FEW_PAIRS:
+        return _few_pairs(x, topk_indices, topk_weights, weights, limit)
+    experts = len(weights[0].codes)
+    bits = weights[0].bits
+    sizes = tile_sizes(topk_indices.size, experts)
+    capacity = sizes[-1]
+    slots = schedule(topk_indices, experts, capacity)
 
     def run(x: Tokens, weights: Sequence[QuantizedWeights], sizes: tuple[int, ...]) -> Array:
-        own_gains, own = gains.ravel()[slots.pair], jnp.arange(slots.pair.size).reshape(slots.pair.shape)
-        hidden = dequant_gemm.swiglu(x, weights[0], weights[1], slots.tiles(slots.token), sizes, own_gains, limit)
-        return dequant_gemm.matmul(hidden, weights[2], slots.tiles(own), sizes)
+        w1, w3, w2 = weights
+        slot_weights = topk_weights.ravel()[slots.pair]
+        hidden_rows = jnp.arange(slots.pair.size).reshape(slots.pair.shape)
+        hidden = dequant_gemm.swiglu_matmul(x, w1, w3, slots.tiles(slots.token), sizes, slot_weights, limit)
+        return dequant_gemm.matmul(hidden, w2, slots.tiles(hidden_rows), sizes)
 
     def in_bfloat16() -> Array:
-        return run(Tokens(dequant.interleave(rounded(x), bits)), weights, sizes if capacity <= 64 else (capacity,))
+        tokens = Tokens(interleave.for_bfloat16(rounded(x), bits))
+        return run(tokens, weights, sizes if capacity <= 64 else (capacity,))
 
-    if bits == 4 and capacity > 64:
-        # Long batches run on the FP8 tensor cores if that is exact. The check reads 6% of the weights, and looks at
-        # the very ones that are used, however they came into the model.
-        tops, narrow = zip(*map(_span, weights), strict=True)
+    if bits == 8 or capacity <= 64:
+        return slots.combine(in_bfloat16())
 
-        def in_fp8() -> Array:
-            codes, scales = activations.to_fp8(x, interleaved=True)
-            own = Tokens(codes, scales.T[slots.token].swapaxes(1, 2))
-            return run(own, [w._replace(top=top) for w, top in zip(weights, tops, strict=True)], sizes)
+    # Long batches run on the FP8 tensor cores if that is exact. The check reads 6% of the weights, and looks at the
+    # very ones that are used, however they came into the model.
+    ranges = [_scale_range(matrix) for matrix in weights]
 
-        return slots.combine(lax.cond(jnp.stack(narrow).all(), in_fp8, in_bfloat16))
-    return slots.combine(in_bfloat16())
+    def in_fp8() -> Array:
+        codes, scales = activations.to_fp8(x, interleaved=True)
+        tokens = Tokens(codes, scales.T[slots.token].swapaxes(1, 2))
+        with_maxima = [
+            matrix._replace(row_max_exponent=scale_range.row_max_exponent)
+            for matrix, scale_range in zip(weights, ranges, strict=True)
+        ]
+        return run(tokens, with_maxima, sizes)
+
+    all_fit = jnp.stack([scale_range.fits_fp8 for scale_range in ranges]).all()
+    return slots.combine(lax.cond(all_fit, in_fp8, in_bfloat16))
 
 
-def _span(weight: QuantizedWeights) -> tuple[Int32[Array, "experts out"], Array]:
-    """Each row's largest exponent, and whether every row widens to FP8 under it."""
+def _few_pairs(
+    x: BFloat16[Array, "t d"],
+    topk_indices: Int32[Array, "t k"],
+    topk_weights: Float32[Array, "t k"],
+    weights: Sequence[QuantizedWeights],
+    limit: float,
+) -> Float32[Array, "t d"]:
+    w1, w3, w2 = weights
+    picked = schedule_few(topk_indices)
+    weighted = picked._replace(topk_weights=topk_weights.ravel())
+    hidden = gemv.matmul(x, [w1, w3], weighted, quantize_input=True, swiglu_limit=limit)
+    y = gemv.matmul(hidden, [w2], picked, quantize_input=True).reshape(*topk_indices.shape, -1)
+    return jnp.where(topk_indices[..., None] >= 0, y.astype(jnp.float32), 0).sum(axis=1)
+
+
+def _scale_range(weight: QuantizedWeights) -> _ScaleRange:
     experts, out, blocks = weight.exponents.shape
+    # XLA reduces bytes slowly, so they are read as words.
     words = lax.bitcast_convert_type(weight.exponents.reshape(experts, out, blocks // 4, 4), jnp.int32)
-    four = [words >> shift & 255 for shift in (0, 8, 16, 24)]  # XLA reduces bytes slowly.
-    most, least = functools.reduce(jnp.maximum, four).max(axis=2), functools.reduce(jnp.minimum, four).min(axis=2)
-    return most, (most - least <= dequant.FP8_SPAN).all()
+    exponents = [words >> shift & 255 for shift in (0, 8, 16, 24)]
+    largest = functools.reduce(jnp.maximum, exponents).max(axis=2)
+    least = functools.reduce(jnp.minimum, exponents).min(axis=2)
+    return _ScaleRange(largest, (largest - least <= dequant.FP8_SPAN).all())

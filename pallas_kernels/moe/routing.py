@@ -1,6 +1,13 @@
-"""From the router's logits to the chosen experts and their weights. A warp takes a token."""
+"""From the router's logits to the chosen experts and their weights.
+
+Tiling: a block takes 4 tokens.
+Warps: one warpgroup, in which a warp takes a token. Lane l holds the experts l, l + 32, and so on. The warp picks the
+    best that is left k times over, each time with two warp-wide maxima.
+Budget: no shared memory. A thread keeps five registers for each of its experts: 40 for 256 experts.
+"""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,73 +16,110 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.mosaic import vectors
-from pallas_kernels.mosaic.common import Ref, iota, launch
+from pallas_kernels.mosaic.launch import KernelName, block_index, launch
+from pallas_kernels.mosaic.types import PerThread, Ref, Scalar
 
-_TAKEN = -(2**31)
-_LINEAR = -20.0
-"""Below it, softplus is exp to the last bit."""
+_LOWEST = -(2**31)
+"""The key of an expert that is taken already, or does not exist."""
+_EXP_BELOW = -20.0
+"""Below this logit, softplus is exp to the last bit."""
+
+
+class _Selection(NamedTuple):
+    """For each of a thread's experts."""
+
+    keys: list[PerThread]
+    ranks: list[PerThread]
+    """In which round it was picked, or -1."""
 
 
 def route(
-    logits: Float32[Array, "t experts"], bias: Float32[Array, " experts"], k: int, total: float
+    logits: Float32[Array, "t experts"], bias: Float32[Array, " experts"], k: int, route_scale: float
 ) -> tuple[Int32[Array, "t k"], Float32[Array, "t k"]]:
-    """The k best by sqrt(softplus(logit)) + bias, best first; and those scores, without the bias, scaled to `total`.
+    """Picks each token's k best experts by score + bias, where the score is sqrt(softplus(logit)).
 
-    Of equal scores the first wins.
+    Args:
+        logits: The router's output.
+        bias: Steers the choice, and does not enter the weights.
+        k: How many experts to pick. Of equal ones the first wins.
+        route_scale: What a token's weights sum to, the config's `routed_scaling_factor`.
+
+    Returns:
+        The experts, best first, and their weights, which are in proportion to their scores.
     """
-    tokens, count = logits.shape
+    tokens, experts = logits.shape
 
-    def body(logits: Ref, bias: Ref, experts: Ref, weights: Ref) -> None:
-        thread = iota(128, vectors.layout(128))
-        token, numbers = 4 * lax.axis_index("block") + (thread >> 5), [i + (thread & 31) for i in range(0, count, 32)]
-        inside = [jnp.minimum(number, count - 1) for number in numbers]
-        own = [vectors.lookup(logits, jnp.minimum(token, tokens - 1) * count + number) for number in inside]
-        biases, scores = [vectors.lookup(bias, number) for number in inside], [_score(x) for x in own]
-        keys = [jnp.where(n < count, _ordered(x + b), _TAKEN) for n, x, b in zip(numbers, scores, biases, strict=True)]
+    def body(all_logits: Ref, bias: Ref, topk_indices: Ref, topk_weights: Ref) -> None:
+        thread = vectors.iota(128)
+        token = 4 * block_index() + (thread >> 5)
+        ids = [first + (thread & 31) for first in range(0, experts, 32)]
+        clamped_ids = [jnp.minimum(expert, experts - 1) for expert in ids]
+        logits = [vectors.load_at(all_logits, jnp.minimum(token, tokens - 1) * experts + e) for e in clamped_ids]
+        biases = [vectors.load_at(bias, expert) for expert in clamped_ids]
+        scores = [_sqrt_softplus(logit) for logit in logits]
+        keys = [
+            jnp.where(expert < experts, _sort_key(score + expert_bias), _LOWEST)
+            for expert, score, expert_bias in zip(ids, scores, biases, strict=True)
+        ]
 
-        def pick(rank: Array, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-            keys, ranks = carry
-            best = _greatest(keys)
-            first = -_greatest([jnp.where(key == best, -n, _TAKEN) for key, n in zip(keys, numbers, strict=True)])
-            return (
-                [jnp.where(n != first, key, _TAKEN) for key, n in zip(keys, numbers, strict=True)],
-                [jnp.where(n != first, old, rank) for old, n in zip(ranks, numbers, strict=True)],
+        def pick_best(rank: Scalar, selection: _Selection) -> _Selection:
+            experts_and_keys = list(zip(ids, selection.keys, strict=True))
+            best_key = _warp_max(selection.keys)
+            winner = -_warp_max([jnp.where(key == best_key, -expert, _LOWEST) for expert, key in experts_and_keys])
+            return _Selection(
+                [jnp.where(expert != winner, key, _LOWEST) for expert, key in experts_and_keys],
+                [jnp.where(expert != winner, old, rank) for expert, old in zip(ids, selection.ranks, strict=True)],
             )
 
-        _, ranks = lax.fori_loop(0, k, pick, (keys, [thread * 0 - 1] * len(keys)))
-        # If even the best chosen logit is very low, all are raised, so that their scores do not underflow.
-        highest = _greatest([jnp.where(rank >= 0, _ordered(x), _TAKEN) for rank, x in zip(ranks, own, strict=True)])
-        rise = jnp.maximum(_LINEAR - lax.bitcast_convert_type(_ordered(highest), jnp.float32), 0)
-        shares = [
-            jnp.where(rank < 0, 0, jnp.where(x < _LINEAR, jnp.exp((x + rise) / 2), score))
-            for rank, x, score in zip(ranks, own, scores, strict=True)
-        ]
-        whole = functools.reduce(jnp.add, shares)
+        unranked = thread * 0 - 1  # A constant would have no layout.
+        ranks = lax.fori_loop(0, k, pick_best, _Selection(keys, [unranked] * len(keys))).ranks
+        weights = _unnormalised_weights(ranks, logits, scores)
+        weight_sum = functools.reduce(jnp.add, weights)
         for mask in (1, 2, 4, 8, 16):
-            whole += vectors.exchange(whole, mask)
-        factor = total / whole
-        for rank, number, share in zip(ranks, numbers, shares, strict=True):
+            weight_sum += vectors.shuffle_xor(weight_sum, mask)
+        factor = route_scale / weight_sum
+        for rank, expert, weight in zip(ranks, ids, weights, strict=True):
             place = jnp.where((rank >= 0) & (token < tokens), token * k + rank, -1)
-            vectors.scatter(experts, place, number)
-            vectors.scatter(weights, place, share * factor)
+            vectors.store_at(topk_indices, place, expert)
+            vectors.store_at(topk_weights, place, weight * factor)
 
-    results = [jax.ShapeDtypeStruct((tokens, k), dtype) for dtype in (jnp.int32, jnp.float32)]
-    return launch(body, results, (), pl.cdiv(tokens, 4), 1, "route")(logits, bias)
+    outputs = [jax.ShapeDtypeStruct((tokens, k), jnp.int32), jax.ShapeDtypeStruct((tokens, k), jnp.float32)]
+    return launch(body, KernelName.ROUTE, outputs=outputs, blocks=pl.cdiv(tokens, 4))(logits, bias)
 
 
-def _score(x: Array) -> Array:
-    """log(1 + u) is summed as 2 atanh(u / (2 + u)), since the GPU's own logarithm is coarse near 1."""
+def _unnormalised_weights(ranks: list[PerThread], logits: list[Array], scores: list[Array]) -> list[Array]:
+    """Returns numbers in proportion to the picked experts' scores, and zero for the others.
+
+    If even the highest picked logit is very low, all are raised by the same amount, so that no score underflows.
+    """
+    picked = [jnp.where(rank >= 0, _sort_key(logit), _LOWEST) for rank, logit in zip(ranks, logits, strict=True)]
+    highest = lax.bitcast_convert_type(_flip_negatives(_warp_max(picked)), jnp.float32)
+    rise = jnp.maximum(_EXP_BELOW - highest, 0)
+    return [
+        jnp.where(rank < 0, 0, jnp.where(logit < _EXP_BELOW, jnp.exp((logit + rise) / 2), score))
+        for rank, logit, score in zip(ranks, logits, scores, strict=True)
+    ]
+
+
+def _sqrt_softplus(x: Array) -> Array:
+    """Sums log(1 + u) as the series of 2 atanh(u / (2 + u)), since the GPU's own logarithm is coarse near 1."""
     u = jnp.exp(-jnp.abs(x))
     s = u / (2 + u)
-    series = functools.reduce(lambda rest, n: rest * s * s + 2 / n, range(13, 0, -2), 2 / 15)
+    series = 2 / 15
+    for n in range(13, 0, -2):
+        series = series * s * s + 2 / n
     return jnp.sqrt(jnp.maximum(x, 0) + s * series)
 
 
-def _ordered(x: Array) -> Array:
-    """Integers that compare as the floats do. It is its own inverse."""
-    bits = x if x.dtype == jnp.int32 else lax.bitcast_convert_type(x, jnp.int32)
+def _sort_key(x: Float32[Array, " 128"]) -> PerThread:
+    """Returns integers that compare as the floats do."""
+    return _flip_negatives(lax.bitcast_convert_type(x, jnp.int32))
+
+
+def _flip_negatives(bits: PerThread) -> PerThread:
+    """Reverses the order of the negative numbers. It is its own inverse."""
     return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
-def _greatest(keys: list[Array]) -> Array:
-    return vectors.greatest_of_warp(functools.reduce(jnp.maximum, keys))
+def _warp_max(keys: list[PerThread]) -> PerThread:
+    return vectors.warp_max(functools.reduce(jnp.maximum, keys))

@@ -1,4 +1,7 @@
-"""Lays the (token, expert) pairs out in tiles of one expert each, with room for any routing."""
+"""Lays the (token, expert) pairs out in tiles of one expert each, with room for any routing. This is plain JAX.
+
+Pair p is choice p % k of token p / k. A "slot" is one row of one tile, and holds one pair or none.
+"""
 
 from typing import NamedTuple
 
@@ -7,75 +10,138 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.gemm import gemv
 from pallas_kernels.gemm.operands import Tiles
-from pallas_kernels.mosaic.common import pad_to
+from pallas_kernels.mosaic.sizes import pad_to
 
-
-def tile_sizes(pairs: int, experts: int) -> tuple[int, ...]:
-    """By the mean load. Short tiles leave shared memory to keep more of the weights in flight."""
-    if pairs <= 6 * experts:
-        return (16,)
-    return (16, 32, 64) if pairs <= 48 * experts else (32, 64, 96, 112, 128)
+_PAIRS_COMPARED = 256
+"""Pairs are ranked by comparing each with all others of a run that is at most this long."""
 
 
 class Schedule(NamedTuple):
+    """Where each pair lies in the tiles."""
+
     used: Int32[Array, " 1"]
+    """How many of the tiles hold pairs."""
     expert: Int32[Array, " tiles"]
     size: Int32[Array, " tiles"]
-    first: Int32[Array, " experts"]
+    """How many pairs each tile holds."""
+    first_tile: Int32[Array, " experts"]
     """Each expert's first tile, which its others follow."""
-    cuts: Int32[Array, " experts"]
-    place: Int32[Array, "t k"]
-    """Each pair's slot, in all the tiles laid end to end. Past them for no expert."""
+    tile_count: Int32[Array, " experts"]
+    slot: Int32[Array, "t k"]
+    """Each pair's slot, in all the tiles laid end to end. A pair that has no expert points past them."""
     pair: Int32[Array, "tiles capacity"]
-    """In each slot, or -1."""
+    """Each slot's pair, or -1."""
 
     @property
     def token(self) -> Int32[Array, "tiles capacity"]:
-        return self.pair // self.place.shape[1]
+        """Each slot's token, or -1."""
+        return self.pair // self.slot.shape[1]
 
     def tiles(self, rows: Int32[Array, "tiles capacity"]) -> Tiles:
-        """For an input of which each slot takes the given row."""
-        return Tiles(pad_to(jnp.where(self.pair >= 0, rows, -1), 1, 64, -1), self.expert, self.size, self.used)
+        """Returns the tiles as `dequant_gemm` takes them, for an input of which each slot reads its entry of `rows`."""
+        rows = pad_to(jnp.where(self.pair >= 0, rows, -1), 1, 64, -1)
+        return Tiles(rows, self.expert, self.size, self.used)
 
     def combine(self, y: Float[Array, "tiles capacity d"]) -> Float32[Array, "t d"]:
-        """The sum over each token's slots."""
-        rows = (lax.collapse(y, 0, 2).at[own].get(mode="fill", fill_value=0) for own in self.place.T)
-        return sum((row.astype(jnp.float32) for row in rows), jnp.float32(0))
+        """Sums the rows of `y` that are each token's."""
+        combined = jnp.float32(0)
+        for slots in self.slot.T:
+            combined += lax.collapse(y, 0, 2).at[slots].get(mode="fill", fill_value=0).astype(jnp.float32)
+        return combined
 
 
-def in_eights(choices: Int32[Array, "t k"]) -> tuple[Int32[Array, "pairs 8"], Int32[Array, " pairs"]]:
-    """For a few pairs: every eighth of an expert's leads a tile of 8. Each tile's pairs, and its expert or -1."""
-    chosen, every = choices.ravel(), np.arange(choices.size, dtype=np.int32)
-    if len(choices) == 1:
-        return jnp.asarray(np.where(np.arange(8) == 0, every[:, None], -1)), chosen
-    same = chosen[:, None] == chosen
-    rank = jnp.tril(same, -1).sum(axis=1)
-    member = same[:, None] & (rank == rank[:, None, None] + np.arange(8)[:, None])
-    return jnp.where(member, every, -1).max(axis=2), jnp.where(rank % 8 == 0, chosen, -1)
+def tile_sizes(pairs: int, experts: int) -> tuple[int, ...]:
+    """Chooses the sizes that `dequant_gemm` is compiled for, by the mean load of an expert.
+
+    Short tiles leave shared memory to keep more of the weights in flight.
+
+    Args:
+        pairs: How many (token, expert) pairs there are.
+        experts: How many experts share them.
+
+    Returns:
+        Ascending numbers of tokens, of which the last is a tile's capacity.
+    """
+    if pairs <= 6 * experts:
+        return (16,)
+    if pairs <= 48 * experts:
+        return (16, 32, 64)
+    return (32, 64, 96, 112, 128)
 
 
-def schedule(choices: Int32[Array, "t k"], experts: int, capacity: int) -> Schedule:
-    """Cuts each expert's tokens into tiles of even size, by counting and not by sorting."""
-    chosen, pairs, every = choices.ravel(), choices.size, jnp.arange(experts)
-    runs = pad_to(chosen, 0, min(256, pairs), -1).reshape(-1, min(256, pairs))
-    counts = (runs[:, :, None] == every).sum(axis=1)
+def schedule_few(topk_indices: Int32[Array, "t k"]) -> gemv.Picked:
+    """Schedules a few pairs for `gemv`, by comparing all with all.
+
+    Each pair has a tile. Every eighth pair of an expert fills its tile with itself and the expert's next seven, and the
+    other pairs' tiles are skipped.
+
+    Args:
+        topk_indices: Each token's experts, of which -1 is none.
+
+    Returns:
+        Each tile's pairs and expert.
+    """
+    expert = topk_indices.ravel()
+    pairs = np.arange(topk_indices.size, dtype=np.int32)
+    places = np.arange(gemv.GROUP)
+    if len(topk_indices) == 1:  # One token's experts all differ.
+        return gemv.Picked(jnp.asarray(np.where(places == 0, pairs[:, None], -1)), expert)
+    same_expert = expert[:, None] == expert
+    rank = jnp.tril(same_expert, -1).sum(axis=1)
+    is_member = same_expert[:, None] & (rank == rank[:, None, None] + places[:, None])  # [tile, place, pair]
+    rows = jnp.where(is_member, pairs, -1).max(axis=2)
+    return gemv.Picked(rows, jnp.where(rank % gemv.GROUP == 0, expert, -1))
+
+
+def schedule(topk_indices: Int32[Array, "t k"], experts: int, capacity: int) -> Schedule:
+    """Cuts each expert's pairs into tiles of even size, by counting and not by sorting.
+
+    Args:
+        topk_indices: Each token's experts, of which -1 is none.
+        experts: How many experts there are.
+        capacity: The most pairs in a tile, a multiple of 16.
+
+    Returns:
+        The schedule, whose shapes do not depend on the routing.
+    """
+    pair_expert = topk_indices.ravel()
+    pairs = topk_indices.size
+    expert_ids = jnp.arange(experts)
+
+    # A pair's rank is how many earlier pairs have its expert: those of its own run, and those of the runs before.
+    run_length = min(_PAIRS_COMPARED, pairs)
+    runs = pad_to(pair_expert, 0, run_length, -1).reshape(-1, run_length)
+    run_loads = (runs[:, :, None] == expert_ids).sum(axis=1)
     rank = jnp.tril(runs[:, :, None] == runs[:, None], -1).sum(axis=2)
     if len(runs) > 1:
-        rank += jnp.take_along_axis(jnp.cumsum(counts, axis=0) - counts, runs, axis=1, mode="clip")
-    rank, load = rank.ravel()[:pairs], counts.sum(axis=0)
+        rank += jnp.take_along_axis(jnp.cumsum(run_loads, axis=0) - run_loads, runs, axis=1, mode="clip")
+    rank = rank.ravel()[:pairs]
+    load = run_loads.sum(axis=0)
 
-    cuts = -(-load // capacity)
-    share = -(-load // jnp.maximum(16 * cuts, 1)) * 16
+    tile_count = -(-load // capacity)
+    pairs_per_tile = -(-load // jnp.maximum(16 * tile_count, 1)) * 16
     # Blocks take the tiles in turn, so the long ones go first, to give each block its part of every size.
-    order = every - share * experts
-    first = jnp.where(order < order[:, None], cuts, 0).sum(axis=1)
+    sort_key = expert_ids - pairs_per_tile * experts
+    first_tile = jnp.where(sort_key < sort_key[:, None], tile_count, 0).sum(axis=1)
 
     tiles = min(pairs, pairs // capacity + experts)
-    cut = jnp.arange(tiles)[:, None] - first
-    owns = (cut >= 0) & (cut < cuts)
-    expert, size = (jnp.where(owns, x, 0).sum(axis=1) for x in (every, jnp.minimum(share, load - cut * share)))
-    cut, row = jnp.divmod(rank, jnp.maximum(share[chosen], 1))
-    place = jnp.where(chosen >= 0, (first[chosen] + cut) * capacity + row, tiles * capacity)
-    pair = jnp.full(tiles * capacity, -1).at[place].set(jnp.arange(pairs), mode="drop").reshape(tiles, capacity)
-    return Schedule(cuts.sum()[None], expert, size, first, cuts, place.reshape(choices.shape), pair)
+    tile_in_expert = jnp.arange(tiles)[:, None] - first_tile  # [tile, expert]
+    is_owner = (tile_in_expert >= 0) & (tile_in_expert < tile_count)
+    size_if_owner = jnp.minimum(pairs_per_tile, load - tile_in_expert * pairs_per_tile)
+    tile_expert = jnp.where(is_owner, expert_ids, 0).sum(axis=1)
+    size = jnp.where(is_owner, size_if_owner, 0).sum(axis=1)
+
+    pair_tile, pair_row = jnp.divmod(rank, jnp.maximum(pairs_per_tile[pair_expert], 1))
+    slot = jnp.where(pair_expert >= 0, (first_tile[pair_expert] + pair_tile) * capacity + pair_row, tiles * capacity)
+    pair = jnp.full(tiles * capacity, -1).at[slot].set(jnp.arange(pairs), mode="drop")
+    return Schedule(
+        used=tile_count.sum()[None],
+        expert=tile_expert,
+        size=size,
+        first_tile=first_tile,
+        tile_count=tile_count,
+        slot=slot.reshape(topk_indices.shape),
+        pair=pair.reshape(tiles, capacity),
+    )

@@ -1,6 +1,7 @@
 """The routed experts as three products in bfloat16, which leaves the gate and up projections for the backward pass.
 
-Packed weights stream as they are stored, both ways, and get no gradient. Weights in bfloat16 get one.
+Quantized weights stream through `dequant_gemm` as they are stored, both ways, and get no gradient. Weights in bfloat16
+go through `grouped_gemm`, and get one.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,89 +13,141 @@ from jax import lax
 from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels.gemm import dequant_gemm
-from pallas_kernels.gemm.operands import QuantizedWeights, Tokens
+from pallas_kernels.gemm.operands import QuantizedWeights, Tokens, Weights
 from pallas_kernels.moe import grouped_gemm
 from pallas_kernels.moe.schedule import Schedule, schedule, tile_sizes
-from pallas_kernels.quant import dequant, dequant_transposed
+from pallas_kernels.quant import dequant_transposed, interleave
 
-Weight = QuantizedWeights | BFloat16[Array, "experts out in"]
-Slots = BFloat16[Array, "tiles capacity width"]
-Pairs = BFloat16[Array, "t k width"]
-"""XLA works on these, as up to half of the slots are empty."""
-Hidden = Callable[[Pairs, Pairs, Float32[Array, "t k"]], Pairs]
-"""From gate, up and gain to the input of w2."""
+BySlot = BFloat16[Array, "tiles capacity width"]
+"""A row for each slot, as the kernels give them."""
+ByPair = BFloat16[Array, "t k width"]
+"""A row for each pair. XLA works on these, since up to half of the slots are empty."""
+Activation = Callable[[ByPair, ByPair, Float32[Array, "t k"]], ByPair]
+"""From the gate projection, the up projection and the routing weight to the input of w2."""
 
 
 class Saved(NamedTuple):
+    """What `forward` keeps for `backward`."""
+
     slots: Schedule
-    gate: Pairs
-    up: Pairs
+    gate: ByPair
+    up: ByPair
+
+
+class Gradients(NamedTuple):
+    """The result of `backward`."""
+
+    x: BFloat16[Array, "t d"]
+    topk_weights: Float32[Array, "t k"]
+    weights: list[BFloat16[Array, "experts out in"]] | None
+    """Those of w1, w3 and w2, or None if they are quantized."""
+
+
+class _Gathered(NamedTuple):
+    """An input, and which of its rows each slot reads."""
+
+    table: BFloat16[Array, "rows width"]
+    rows: Int32[Array, "tiles capacity"]
 
 
 def forward(
     x: BFloat16[Array, "t d"],
-    chosen: Int32[Array, "t k"],
-    gains: Float32[Array, "t k"],
-    weights: Sequence[Weight],
-    hidden: Hidden,
+    topk_indices: Int32[Array, "t k"],
+    topk_weights: Float32[Array, "t k"],
+    weights: Sequence[Weights],
+    hidden: Activation,
 ) -> tuple[Float32[Array, "t d"], Saved]:
-    """`weights` is w1, w3 and w2."""
+    """Runs each expert on its own tokens.
+
+    Args:
+        x: The tokens, already rounded if the numerics ask for it.
+        topk_indices: Each token's experts, of which -1 is none.
+        topk_weights: Their routing weights.
+        weights: The stacks of w1, w3 and w2.
+        hidden: The activation, in plain JAX.
+
+    Returns:
+        Σ w2(hidden(w1 x, w3 x, topk_weight)) over each token's experts, and what `backward` needs.
+    """
     w1, w3, w2 = weights
     if isinstance(w1, QuantizedWeights):
-        slots = schedule(chosen, len(w1.codes), tile_sizes(chosen.size, len(w1.codes))[-1])
+        experts = len(w1.codes)
+        slots = schedule(topk_indices, experts, tile_sizes(topk_indices.size, experts)[-1])
     else:
-        slots = schedule(chosen, len(w1), grouped_gemm.CAPACITY)
-    gate, up = (_in_pairs(_product(x, w, slots), slots) for w in (w1, w3))
-    h = lax.optimization_barrier(hidden(gate, up, gains))  # Else XLA stores it in float32.
-    return slots.combine(_product(h, w2, slots)), Saved(slots, gate, up)
+        slots = schedule(topk_indices, len(w1), grouped_gemm.CAPACITY)
+    gate = _by_pair(_product(x, w1, slots), slots)
+    up = _by_pair(_product(x, w3, slots), slots)
+    activated = lax.optimization_barrier(hidden(gate, up, topk_weights))  # Else XLA stores it in float32.
+    return slots.combine(_product(activated, w2, slots)), Saved(slots, gate, up)
 
 
 def backward(
     x: BFloat16[Array, "t d"],
-    gains: Float32[Array, "t k"],
-    weights: Sequence[Weight],
-    hidden: Hidden,
+    topk_weights: Float32[Array, "t k"],
+    weights: Sequence[Weights],
+    hidden: Activation,
     saved: Saved,
     d_y: BFloat16[Array, "t d"],
-) -> tuple[BFloat16[Array, "t d"], Float32[Array, "t k"], list[Array] | None]:
-    """The gradients of x, the gains and the weights."""
-    (w1, w3, w2), (slots, gate, up) = weights, saved
+) -> Gradients:
+    """Pulls a cotangent back through `forward`.
 
-    def in_order(y: Array, width: int) -> Array:
-        return dequant_transposed.in_order(y, w1.bits)[..., :width] if isinstance(w1, QuantizedWeights) else y
+    Args:
+        x: As given to `forward`, and so are `topk_weights`, `weights` and `hidden`.
+        saved: What `forward` returned.
+        d_y: The cotangent of its result.
 
-    h, pull = jax.vjp(hidden, gate, up, gains)
-    d_h = in_order(_in_pairs(_product(d_y, w2, slots, transposed=True), slots), h.shape[2])
-    d_gate, d_up, d_gains = pull(lax.optimization_barrier(d_h))
+    Returns:
+        The gradients of the tokens, the routing weights and the experts' weights.
+    """
+    w1, w3, w2 = weights
+    slots = saved.slots
+
+    def restore_order(y: Array, width: int) -> Array:
+        """Puts a transposed product's columns in order. That is left until its rows are fewest."""
+        if isinstance(w1, QuantizedWeights):
+            return dequant_transposed.restore_order(y, w1.bits)[..., :width]
+        return y
+
+    activated, pull_back = jax.vjp(hidden, saved.gate, saved.up, topk_weights)
+    d_activated = restore_order(_by_pair(_product(d_y, w2, slots, transposed=True), slots), activated.shape[2])
+    d_gate, d_up, d_topk_weights = pull_back(lax.optimization_barrier(d_activated))
     d_x = sum(slots.combine(_product(d, w, slots, transposed=True)) for d, w in ((d_gate, w1), (d_up, w3)))
-    d_x = in_order(jnp.asarray(d_x, x.dtype), x.shape[1])
+    d_x = restore_order(jnp.asarray(d_x, x.dtype), x.shape[1])
     if isinstance(w1, QuantizedWeights):
-        return d_x, d_gains, None
-    pairs = (d_gate, x), (d_up, x), (d_y, h)
-    return d_x, d_gains, [grouped_gemm.outer(_in_slots(a, slots), _in_slots(b, slots), slots) for a, b in pairs]
+        return Gradients(d_x, d_topk_weights, None)
+
+    def weight_gradient(d_output: Array, inputs: Array) -> Array:
+        return grouped_gemm.weight_gradient(_by_slot(d_output, slots), _by_slot(inputs, slots), slots)
+
+    d_weights = [weight_gradient(d_gate, x), weight_gradient(d_up, x), weight_gradient(d_y, activated)]
+    return Gradients(d_x, d_topk_weights, d_weights)
 
 
-def _in_pairs(y: Slots, slots: Schedule) -> Pairs:
-    return lax.collapse(y, 0, 2).at[slots.place].get(mode="fill", fill_value=0)
+def _gathered(x: Array, slots: Schedule) -> _Gathered:
+    """`x` has a row for each token, or is `ByPair`."""
+    if x.ndim == 2:
+        return _Gathered(x, slots.token)
+    return _Gathered(lax.collapse(x, 0, 2), slots.pair)
 
 
-def _rows(x: Array, slots: Schedule) -> tuple[BFloat16[Array, "rows width"], Int32[Array, "tiles capacity"]]:
-    """`x` has a row for each token, or one for each pair. The second result is each slot's."""
-    return (x, slots.token) if x.ndim == 2 else (lax.collapse(x, 0, 2), slots.pair)
+def _by_pair(y: BySlot, slots: Schedule) -> ByPair:
+    return lax.collapse(y, 0, 2).at[slots.slot].get(mode="fill", fill_value=0)
 
 
-def _in_slots(x: Array, slots: Schedule) -> Slots:
-    x, rows = _rows(x, slots)
-    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def _by_slot(x: Array, slots: Schedule) -> BySlot:
+    """Gathers each slot's row of `x`, and zeros for an empty slot."""
+    table, rows = _gathered(x, slots)
+    return table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _product(x: Array, weight: Weight, slots: Schedule, transposed: bool = False) -> Slots:
-    """Each slot's row of `x` by its expert."""
+def _product(x: Array, weight: Weights, slots: Schedule, transposed: bool = False) -> BySlot:
+    """Multiplies each slot's row of `x` by its expert's Wᵀ, or if `transposed` by W."""
     if not isinstance(weight, QuantizedWeights):
-        return grouped_gemm.matmul(_in_slots(x, slots), weight, slots, transposed)
-    x, rows = _rows(x, slots)
-    tiles, capacity = slots.tiles(rows), rows.shape[1]
+        return grouped_gemm.matmul(_by_slot(x, slots), weight, slots, transposed)
+    table, rows = _gathered(x, slots)
+    tiles = slots.tiles(rows)
+    capacity = rows.shape[1]
     sizes = (capacity,) if capacity <= 16 else (capacity // 2, 3 * capacity // 4, capacity)
     if transposed:
-        return dequant_gemm.transposed_matmul(x, weight, tiles, sizes)
-    return dequant_gemm.matmul(Tokens(dequant.interleave(x, weight.bits)), weight, tiles, sizes)
+        return dequant_gemm.transposed_matmul(table, weight, tiles, sizes)
+    return dequant_gemm.matmul(Tokens(interleave.for_bfloat16(table, weight.bits)), weight, tiles, sizes)

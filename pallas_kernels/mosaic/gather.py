@@ -1,79 +1,129 @@
-"""Gathers rows from global memory into wgmma's layout, which Hopper's TMA cannot do.
+"""Gathers rows from global memory into wgmma's swizzled layout, which Hopper's TMA cannot do.
 
-The copies are asynchronous. A barrier of this module's own counts them as they land, so the warpgroup that
-starts them never waits for them.
+The copies are cp.async instructions of one producer warpgroup, which never waits for them. They are counted on barriers
+called `landed`, which Pallas does not know: each is two words of an int32 buffer in shared memory.
+
+    producer:  init(landed) once; then start(tile, …), arrive_when_landed(landed, i)
+    consumer:  wait(landed, i, phase), and then wgmma on the tile
+
+In the interpreter the copy is done at once and `landed` orders nothing, so a Pallas barrier must order it as well.
 """
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int32
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import ROWS, Ref, swizzled
+from pallas_kernels.mosaic.layouts import PER_ROW
+from pallas_kernels.mosaic.types import Ref, Scalar
+
+_ATOM_BYTES = 1024
+"""The swizzled layout is made of atoms of 8 rows by 128 bytes."""
 
 
 def init(landed: Ref) -> None:
-    """Makes a barrier of each pair of words. The copying warpgroup does it before anyone can wait on them."""
+    """Makes a barrier of each pair of words in `landed`. The producer does so before anyone can wait on them."""
     if not target.interpreting():
-        inits = "".join(f"@first mbarrier.init.shared.b64 [$0+{8 * i}], 128;\n" for i in range(landed.size // 2))
-        ptx.asm(
-            ".reg .b32 t; .reg .pred first; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 first, t, 0;\n" + inits,
-            ptx.Shared(landed),
-        )
+        text = """
+            .reg .b32 thread;
+            .reg .pred is_first;
+            mov.u32 thread, %tid.x;
+            and.b32 thread, thread, 127;
+            setp.eq.u32 is_first, thread, 0;"""
+        for i in range(landed.size // 2):
+            text += f"\n@is_first mbarrier.init.shared.b64 [$landed+{8 * i}], 128;"
+        ptx.asm(text, landed=ptx.Shared(landed))
     plgpu.commit_smem()
 
 
-def start(tile: Ref, table: Ref, rows: Int[Array, " 64"], stride: int, passing: bool = False) -> None:
-    """`tile[p, r] = table[rows[r], the p-th run of columns]`, and zeros where a row is negative.
+def start(tile: Ref, table: Ref, rows: Int32[Array, " 64"], stride: int, evict_first: bool = False) -> None:
+    """Starts the copies that make `tile[p, r]` the p-th run of columns of `table[rows[r]]`.
 
-    The tile may have 16, 32, 48 or 64 rows. Those of the table are `stride` values apart. `passing` rows are the
-    first to leave the L2 cache.
+    Each warp copies the 16 rows whose numbers it holds. One instruction moves 128 bytes of 4 rows, 16 bytes a lane.
+
+    Args:
+        tile: [parts, 16, 32, 48 or 64 rows, columns], a `swizzled_smem`.
+        table: [rows, parts · columns], in global memory.
+        rows: Row numbers in the `PER_ROW` layout. A negative one gives zeros.
+        stride: How many values apart the table's rows are.
+        evict_first: Whether the rows should be the first to leave the L2 cache.
     """
-    parts, count, columns = tile.shape
+    parts, height, columns = tile.shape
     if target.interpreting():
-        values = jnp.where(rows[:count, None] >= 0, table[...][rows[:count]], 0)
-        tile[...] = values.reshape(count, parts, columns).swapaxes(0, 1)
+        values = jnp.where(rows[:height, None] >= 0, table[...][rows[:height]], 0)
+        tile[...] = values.reshape(height, parts, columns).swapaxes(0, 1)
         plgpu.commit_smem()
         return
-    lines, row_bytes = columns * tile.dtype.itemsize // 128, stride * tile.dtype.itemsize
-    # A warp copies the 16 rows whose numbers it holds: 128 bytes of 4 rows with each instruction.
-    # Byte b of row r lies at r/8 · lines · 1024 + b/128 · 1024 + r%8 · 128 + (b%128 xor r%8 · 16).
-    text = f"""
-        .reg .b32 t, chunk, row, at, to, number, size; .reg .b64 from; .reg .pred real;
-        mov.u32 t, %tid.x; and.b32 chunk, t, 7; bfe.u32 row, t, 3, 2; bfe.u32 t, t, 5, 2;
-        {f"setp.ge.u32 real, t, {count // 16}; @real bra.uni END;" if count < 64 else ""}
-        mad.lo.u32 to, t, {2048 * lines}, $0; mad.lo.u32 to, row, 128, to;
-        xor.b32 at, row, chunk; mad.lo.u32 to, at, 16, to;"""
-    hint, policy = (".L2::cache_hint", ", policy") if passing else ("", "")
-    text += ptx.EVICT_FIRST * passing
-    for eighth in range(2):
-        for half in range(2):
+    atoms_across = columns * tile.dtype.itemsize // 128
+    text = """
+        .reg .b32 thread, chunk, row, warp, swizzled_chunk, base, holder, number, size, to;
+        .reg .b64 from;
+        .reg .pred idle, exists;
+        mov.u32 thread, %tid.x;
+        and.b32 chunk, thread, 7;   // Which 16 bytes of 128.
+        bfe.u32 row, thread, 3, 2;  // Which of an instruction's 4 rows.
+        bfe.u32 warp, thread, 5, 2;"""
+    if height < 64:
+        text += f"""
+            setp.ge.u32 idle, warp, {height // 16};
+            @idle bra.uni END;"""
+    text += f"""
+        mad.lo.u32 base, warp, {2 * atoms_across * _ATOM_BYTES}, $tile;
+        mad.lo.u32 base, row, 128, base;
+        xor.b32 swizzled_chunk, row, chunk;
+        mad.lo.u32 base, swizzled_chunk, 16, base;"""
+    hint = ".L2::cache_hint" if evict_first else ""
+    policy = ", policy" if evict_first else ""
+    if evict_first:
+        text += ptx.EVICT_FIRST
+    for atom_down in range(2):
+        for first_row in (0, 4):
             text += f"""
-                mad.lo.u32 at, row, 4, {16 * half}; shfl.sync.idx.b32 number, ${2 + eighth}, at, 31, -1;
-                setp.ge.s32 real, number, 0; selp.b32 size, 16, 0, real; max.s32 number, number, 0;
-                mad.wide.u32 from, number, {row_bytes}, $1; mad.wide.u32 from, chunk, 16, from;
-                xor.b32 at, to, {(512 + 64) * half};"""
-            for line in range(parts * lines):
-                offset = (line // lines * count // 8 + eighth) * lines * 1024 + line % lines * 1024
-                text += f"\ncp.async.cg.shared.global{hint} [at+{offset}], [from+{128 * line}], 16, size{policy};"
-    ptx.asm(text + "\nEND:", ptx.Shared(tile, swizzled(tile.dtype)), ptx.Global(table), ptx.Registers(rows, ROWS))
+                mad.lo.u32 holder, row, 4, {4 * first_row};  // The lane that has this row's number.
+                shfl.sync.idx.b32 number, $rows[{atom_down}], holder, 31, -1;
+                setp.ge.s32 exists, number, 0;
+                selp.b32 size, 16, 0, exists;  // cp.async fills what it does not read with zeros.
+                max.s32 number, number, 0;
+                mad.wide.u32 from, number, {stride * tile.dtype.itemsize}, $table;
+                mad.wide.u32 from, chunk, 16, from;
+                xor.b32 to, base, {first_row * (128 + 16)};  // Moves down, and swizzles to match."""
+            for run in range(parts * atoms_across):
+                part, atom_across = divmod(run, atoms_across)
+                offset = ((part * height // 8 + atom_down) * atoms_across + atom_across) * _ATOM_BYTES
+                text += f"\ncp.async.cg.shared.global{hint} [to+{offset}], [from+{128 * run}], 16, size{policy};"
+    text += "\nEND:"
+    ptx.asm(text, tile=ptx.Shared(tile, swizzled=True), table=ptx.Global(table), rows=ptx.Registers(rows, PER_ROW))
 
 
-def arrive_when_landed(landed: Ref, barrier: Int[Array, ""]) -> None:
-    """Completes a phase of `barrier` once all that this warpgroup has started has landed."""
+def arrive_when_landed(landed: Ref, index: Scalar) -> None:
+    """Has barrier `index` of `landed` complete a phase once all that this warpgroup has started has landed."""
     if not target.interpreting():
-        ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]))
+        ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$barrier];", barrier=_barrier(landed, index))
 
 
-def wait(landed: Ref, barrier: Int[Array, ""], phase: Int[Array, ""], fence: bool = True) -> None:
-    """After the fence, wgmma may read what landed in the barrier's `phase`-th use, and this thread's own stores."""
+def wait(landed: Ref, index: Scalar, phase: Scalar, fence: bool = True) -> None:
+    """Waits for copies to land.
+
+    Args:
+        landed: The barriers.
+        index: Which of them.
+        phase: How many times that barrier has been used before.
+        fence: Whether a proxy fence follows. After it wgmma may read what landed, and also this thread's own stores.
+    """
     if target.interpreting():
         plgpu.commit_smem()
-    else:
-        text = """
-            .reg .pred done;
-            AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;"""
-        text += "fence.proxy.async.shared::cta;" * fence
-        ptx.asm(text, ptx.Shared(landed.at[pl.ds(2 * barrier, 2)]), phase & 1)
+        return
+    text = """
+        .reg .pred done;
+        AGAIN:
+        mbarrier.try_wait.parity.shared.b64 done, [$barrier], $parity;
+        @!done bra AGAIN;"""
+    if fence:
+        text += "\nfence.proxy.async.shared::cta;"
+    ptx.asm(text, barrier=_barrier(landed, index), parity=phase & 1)
+
+
+def _barrier(landed: Ref, index: Scalar) -> ptx.Shared:
+    return ptx.Shared(landed.at[pl.ds(2 * index, 2)])

@@ -1,113 +1,220 @@
-"""Moves between the values of a vector that one warpgroup holds, each thread an equal run of it."""
+"""Shuffles, and loads and stores at computed places, for vectors that one warpgroup holds.
 
-from typing import Any
+A vector has 32-bit elements and a length that is a multiple of 128. Thread t holds its t-th run of length / 128.
+"""
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int32, Shaped
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float32, Int32, Shaped
 
 from pallas_kernels import target
-from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic import layouts, ptx
+from pallas_kernels.mosaic.types import Layout, PerThread, Ref, RegisterType, Scalar
 
 Vector = Shaped[Array, " d"]
-"""Of 32-bit values."""
 
 
-def layout(size: int) -> Any:
+def layout(size: int) -> Layout:
+    """Returns the layout of a vector of `size` elements."""
     return plgpu.Layout.WG_STRIDED((size,), vec_size=size // 128)
 
 
-def like(size: int, dtype: Any) -> Any:
-    return plgpu.ShapeDtypeStruct((size,), dtype, layout(size))
+def register_type(size: int, dtype: DTypeLike) -> RegisterType:
+    """Returns the type of a vector, as `ptx.asm` wants it for a result."""
+    return plgpu.ShapeDtypeStruct((size,), jnp.dtype(dtype), layout(size))
 
 
-def exchange(x: Vector, mask: int, through: Ref | None = None) -> Vector:
-    """`x[i ^ mask]`. Between warps it needs one value a thread, and 128 words of shared memory to go through."""
-    run = len(x) // 128
+def operand(x: Vector) -> ptx.Registers:
+    """Returns a vector as an operand of `ptx.asm`."""
+    return ptx.Registers(x, layout(len(x)))
+
+
+def load(ref: Ref) -> Vector:
+    """Loads a reference with one axis as a vector."""
+    return layouts.load(ref, layout(ref.shape[0]))
+
+
+def iota(size: int) -> Int32[Array, " size"]:
+    """Returns each element's index. For a size of 128 that is each thread's."""
+    return layouts.iota(size, layout(size))
+
+
+def shuffle_xor(x: Vector, mask: int, smem: Ref | None = None) -> Vector:
+    """Gives each element the value of its partner in a butterfly.
+
+    Args:
+        x: The vector.
+        mask: The bits in which the indices of two partners differ.
+        smem: 128 words of shared memory, needed if partners are in different warps. `x` must then have one element
+            for each thread, and the block one warpgroup.
+
+    Returns:
+        `x[i ^ mask]` for each i.
+    """
     if target.interpreting():
         return x[jnp.arange(len(x)) ^ mask]
-    if through is None:
-        assert mask // run < 32
-        move = "shfl.sync.bfly.b32 ${}, ${}, " + f"{mask // run}, 31, -1;" if mask >= run else "mov.b32 ${}, ${};"
-        text, shared = "\n".join(move.format(i, run + (i ^ mask % run)) for i in range(run)), ()
-    else:
-        text, shared = (
-            f"""
-            .reg .b32 t, at; mov.u32 t, %tid.x; mad.lo.u32 at, t, 4, $2; bar.sync 0; st.shared.b32 [at], $1; bar.sync 0;
-            xor.b32 t, t, {mask}; mad.lo.u32 at, t, 4, $2; ld.shared.b32 $0, [at];""",
-            (ptx.Shared(through),),
-        )
-    return ptx.asm(text, ptx.Registers(x, layout(len(x))), *shared, returns=like(len(x), x.dtype))
+    result = register_type(len(x), x.dtype)
+    if smem is not None:
+        text = f"""
+            .reg .b32 thread, partner, address;
+            mov.u32 thread, %tid.x;
+            mad.lo.u32 address, thread, 4, $smem;
+            bar.sync 0;  // The previous shuffle's loads are done.
+            st.shared.b32 [address], $x;
+            bar.sync 0;
+            xor.b32 partner, thread, {mask};
+            mad.lo.u32 address, partner, 4, $smem;
+            ld.shared.b32 $out, [address];"""
+        return ptx.asm(text, x=operand(x), smem=ptx.Shared(smem), returns=result)
+    words = len(x) // 128
+    lane_mask, word_mask = divmod(mask, words)
+    assert lane_mask < 32
+    text = ""
+    for i in range(words):
+        if lane_mask:
+            text += f"shfl.sync.bfly.b32 $out[{i}], $x[{i ^ word_mask}], {lane_mask}, 31, -1;\n"
+        else:
+            text += f"mov.b32 $out[{i}], $x[{i ^ word_mask}];\n"
+    return ptx.asm(text, x=operand(x), returns=result)
 
 
-def greatest_of_warp(x: Int32[Array, " 128"]) -> Int32[Array, " 128"]:
+def warp_max(x: PerThread) -> PerThread:
+    """Gives each thread the largest value of its warp."""
     if target.interpreting():
         return jnp.repeat(x.reshape(4, 32).max(axis=1), 32)
-    return ptx.asm("redux.sync.max.s32 $0, $1, -1;", ptx.Registers(x, layout(128)), returns=like(128, x.dtype))
+    return ptx.asm("redux.sync.max.s32 $out, $x, -1;", x=operand(x), returns=register_type(128, x.dtype))
 
 
-def reciprocal(x: Shaped[Array, " 128"]) -> Shaped[Array, " 128"]:
-    """In one instruction, for normal numbers."""
+def reciprocal(x: Float32[Array, " 128"]) -> Float32[Array, " 128"]:
+    """Returns 1 / x in one instruction, for normal numbers."""
     if target.interpreting():
         return 1 / x
-    return ptx.asm("rcp.approx.ftz.f32 $0, $1;", ptx.Registers(x, layout(128)), returns=like(128, x.dtype), pure=True)
+    return ptx.asm("rcp.approx.ftz.f32 $out, $x;", x=operand(x), returns=register_type(128, x.dtype), pure=True)
 
 
-def lookup(table: Ref, index: Int32[Array, " d"], step: int = 0, terms: int = 1) -> Vector:
-    """Σ `table[index + step · n]` for n below `terms`, in global memory, flattened. Of float32, int32 or bytes."""
-    run, size = len(index) // 128, table.dtype.itemsize
-    dtype = jnp.int32 if size == 1 else table.dtype
+def load_at(table: Ref, index: Int32[Array, " d"], terms: int = 1, stride: int = 0) -> Vector:
+    """Loads each element from a place of its own, or sums several.
+
+    Args:
+        table: Float32, int32 or bytes in global memory, taken as flat. The kernel must not write it.
+        index: Where each element is.
+        terms: How many values to sum for each element, which must then be float32.
+        stride: How far apart those are.
+
+    Returns:
+        Σ `table[index + n · stride]` for n below `terms`. Bytes come as int32.
+    """
+    itemsize = table.dtype.itemsize
+    dtype = jnp.int32 if itemsize == 1 else table.dtype
     if target.interpreting():
-        return table[...].ravel()[index + step * jnp.arange(terms)[:, None]].astype(dtype).sum(axis=0)
-    text = ".reg .b64 at; .reg .f32 term;"
-    for i in range(run):
-        text += f"\nmad.wide.u32 at, ${run + 1 + i}, {size}, ${run}; ld.global.nc.u{8 * size} ${i}, [at];"
+        return table[...].ravel()[index + stride * jnp.arange(terms)[:, None]].astype(dtype).sum(axis=0)
+    text = """
+        .reg .b64 address;
+        .reg .f32 term;"""
+    for i in range(len(index) // 128):
+        text += f"""
+            mad.wide.u32 address, $index[{i}], {itemsize}, $table;
+            ld.global.nc.u{8 * itemsize} $out[{i}], [address];"""
         for n in range(1, terms):
-            text += f"\nld.global.nc.f32 term, [at+{4 * step * n}]; add.f32 ${i}, ${i}, term;"
-    operands = ptx.Global(table), ptx.Registers(index, layout(len(index)))
-    return ptx.asm(text, *operands, returns=like(len(index), dtype))
+            text += f"""
+                ld.global.nc.f32 term, [address+{4 * stride * n}];
+                add.f32 $out[{i}], $out[{i}], term;"""
+    return ptx.asm(text, table=ptx.Global(table), index=operand(index), returns=register_type(len(index), dtype))
 
 
-def scatter(out: Ref, index: Int32[Array, " 128"], x: Shaped[Array, " 128"]) -> None:
-    """`out[index] = x`, flattened, but for negative places. `out` has x's type, or bfloat16."""
+def store_at(table: Ref, index: PerThread, x: Shaped[Array, " 128"]) -> None:
+    """Does `table[index] = x`, but where an index is negative.
+
+    Args:
+        table: In global memory, taken as flat. It has the type of `x`, or is bfloat16 for a float32 `x`.
+        index: Where each thread's value goes.
+        x: The values.
+    """
     if target.interpreting():
-        (order,) = jnp.nonzero(index >= 0, size=128)
+        (threads,) = jnp.nonzero(index >= 0, size=128)
 
         @pl.loop(0, (index >= 0).sum())
-        def _(i: Array) -> None:
-            out[jnp.unravel_index(index[order[i]], out.shape)] = x[order[i]].astype(out.dtype)
+        def _(i: Scalar) -> None:
+            table[jnp.unravel_index(index[threads[i]], table.shape)] = x[threads[i]].astype(table.dtype)
 
         return
-    size = out.dtype.itemsize
-    text = f".reg .b64 at; .reg .b16 h; .reg .pred own; setp.ge.s32 own, $1, 0; mad.wide.u32 at, $1, {size}, $0;"
-    text += "@own st.global.b32 [at], $2;" if size == 4 else "cvt.rn.bf16.f32 h, $2; @own st.global.b16 [at], h;"
-    ptx.asm(text, ptx.Global(out, written=True), *(ptx.Registers(own, layout(128)) for own in (index, x)))
-
-
-def either(below: Ref, otherwise: Ref, sign: Int32[Array, ""]) -> Vector:
-    """Loads `below` if `sign` is negative, with no branch to hold up later loads. For 128 or 512 float32."""
-    if target.interpreting():
-        return jnp.where(sign < 0, below[...], otherwise[...])
-    run = below.shape[0] // 128
-    fetch = "ld.global.nc.f32 $0" if run == 1 else "ld.global.nc.v4.f32 {$0, $1, $2, $3}"
     text = f"""
-        .reg .b32 t; .reg .b64 at; mov.u32 t, %tid.x; slct.b64.s32 at, ${run + 1}, ${run}, ${run + 2};
-        mad.wide.u32 at, t, {4 * run}, at; {fetch}, [at];"""
-    return ptx.asm(text, ptx.Global(below), ptx.Global(otherwise), sign, returns=like(128 * run, jnp.float32))
+        .reg .b64 address;
+        .reg .b16 rounded;
+        .reg .pred wanted;
+        setp.ge.s32 wanted, $index, 0;
+        mad.wide.u32 address, $index, {table.dtype.itemsize}, $table;"""
+    if table.dtype.itemsize == 4:
+        text += """
+            @wanted st.global.b32 [address], $x;"""
+    else:
+        text += """
+            cvt.rn.bf16.f32 rounded, $x;
+            @wanted st.global.b16 [address], rounded;"""
+    ptx.asm(text, table=ptx.Global(table, written=True), index=operand(index), x=operand(x))
 
 
-def put(out: Ref, x: Int32[Array, " d"], first: int = 0, step: int = 1, count: int | None = None) -> None:
-    """The bits of `out[j]` become the low bits of `x[first + step · j]`. `step` is a power of two."""
-    run, size, count = len(x) // 128, out.dtype.itemsize, count or out.shape[0]
+def load_either(if_negative: Ref, otherwise: Ref, selector: Scalar) -> Vector:
+    """Loads one of two vectors, with no branch to hold up later loads.
+
+    Args:
+        if_negative: 128 or 512 float32 in global memory.
+        otherwise: The same.
+        selector: Its sign chooses between them.
+
+    Returns:
+        The chosen vector.
+    """
     if target.interpreting():
-        out[:count] = x[first::step][:count].astype(f"int{8 * size}").view(out.dtype)
+        return jnp.where(selector < 0, if_negative[...], otherwise[...])
+    size = if_negative.shape[0]
+    load_words = "ld.global.nc.f32 $out" if size == 128 else f"ld.global.nc.v4.f32 {ptx.vector('out', range(4))}"
+    text = f"""
+        .reg .b32 thread;
+        .reg .b64 address;
+        mov.u32 thread, %tid.x;
+        slct.b64.s32 address, $otherwise, $if_negative, $selector;
+        mad.wide.u32 address, thread, {4 * size // 128}, address;
+        {load_words}, [address];"""
+    return ptx.asm(
+        text,
+        if_negative=ptx.Global(if_negative),
+        otherwise=ptx.Global(otherwise),
+        selector=selector,
+        returns=register_type(size, jnp.float32),
+    )
+
+
+def store_low_bits(row: Ref, x: Int32[Array, " d"], first: int = 0, step: int = 1, count: int | None = None) -> None:
+    """Stores a slice of a vector in a narrower type: `row[j]` gets the low bits of `x[first + j · step]`.
+
+    Args:
+        row: One axis of any type, in global memory.
+        x: The bits.
+        first: The first element of `x` to store.
+        step: The distance between those that are stored, a power of two.
+        count: How many to store. The default fills `row`.
+    """
+    words = len(x) // 128
+    itemsize = row.dtype.itemsize
+    count = count or row.shape[0]
+    if target.interpreting():
+        row[:count] = x[first::step][:count].astype(f"int{8 * itemsize}").view(row.dtype)
         return
-    text = ".reg .b32 i, rest; .reg .b64 at; .reg .pred own;"
-    for i in range(0, run, step):
+    text = """
+        .reg .b32 thread, distance, remainder, j;
+        .reg .b64 address;
+        .reg .pred wanted;"""
+    for i in range(0, words, step):
         text += f"""
-            mov.u32 i, %tid.x; mad.lo.s32 i, i, {run}, {i - first}; and.b32 rest, i, {step - 1};
-            setp.eq.u32 own, rest, 0; shr.u32 i, i, {step.bit_length() - 1}; setp.lt.and.u32 own, i, {count}, own;
-            mad.wide.u32 at, i, {size}, $0; @own st.global.b{8 * size} [at], ${1 + i};"""
-    ptx.asm(text, ptx.Global(out, written=True), ptx.Registers(x, layout(len(x))))
+            mov.u32 thread, %tid.x;
+            mad.lo.s32 distance, thread, {words}, {i - first};
+            and.b32 remainder, distance, {step - 1};
+            setp.eq.u32 wanted, remainder, 0;
+            shr.u32 j, distance, {step.bit_length() - 1};
+            setp.lt.and.u32 wanted, j, {count}, wanted;  // A negative distance is large here.
+            mad.wide.u32 address, j, {itemsize}, $row;
+            @wanted st.global.b{8 * itemsize} [address], $x[{i}];"""
+    ptx.asm(text, row=ptx.Global(row, written=True), x=operand(x))

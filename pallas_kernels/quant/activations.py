@@ -1,4 +1,10 @@
-"""Rounds a linear's input to FP8, with a scale for each 128, in one pass."""
+"""Quantizes a linear's input to FP8, with a scale for each 128 channels of a token, in one pass.
+
+Tiling: a block takes 64 tokens by 128 channels.
+Warps: one warpgroup. Four neighbouring lanes hold a token's channels, so its largest magnitude takes two shuffles.
+Budget: 2 KiB of shared memory, which Mosaic sets aside for reductions. A thread holds 64 values, in as many registers
+    while they are float32.
+"""
 
 import functools
 
@@ -8,25 +14,44 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Float32, Shaped
 
-from pallas_kernels.mosaic.common import Ref, launch, load, pad_to, store
-from pallas_kernels.quant import dequant, rounding
+from pallas_kernels.mosaic.launch import KernelName, block_index, launch
+from pallas_kernels.mosaic.layouts import load, store
+from pallas_kernels.mosaic.sizes import pad_to
+from pallas_kernels.mosaic.types import Ref
+from pallas_kernels.quant import interleave, rounding
 
 
 @functools.partial(jax.jit, static_argnames="interleaved")  # So that XLA sees two linears' calls as one.
 def to_fp8(
     x: BFloat16[Array, "t d"], interleaved: bool = False
 ) -> tuple[Shaped[Array, "t d"], Float32[Array, "d/128 t"]]:
-    """The codes, in the order of `dequant.interleave_fp8` if asked, and the scales, transposed."""
-    tokens, runs, layout = len(x), x.shape[1] // 128, dequant.word_layout(4)
+    """Quantizes activations.
+
+    Args:
+        x: The activations, whose width is a multiple of 128.
+        interleaved: Whether to give the codes in the order of `interleave.for_fp8`.
+
+    Returns:
+        The E4M3 codes, and the scales, which are transposed so that a tile's tokens are neighbours.
+    """
+    tokens = len(x)
+    blocks_across = x.shape[1] // 128
+    layout = interleave.word_layout(4)
     x = pad_to(x, 0, 64)
 
     def body(x: Ref, codes: Ref, scales: Ref) -> None:
-        tile, run = lax.div(lax.axis_index("block"), runs), lax.rem(lax.axis_index("block"), runs)
-        rows, columns = pl.ds(tile * 64, 64), pl.ds(run * 128, 128)
-        own, scale = rounding.to_fp8(load(x.at[rows, columns], layout), layout)
-        store(scales, (run, rows), scale)
-        store(codes, (rows, columns), dequant.interleave_fp8_registers(own) if interleaved else own)
+        down = lax.div(block_index(), blocks_across)
+        across = lax.rem(block_index(), blocks_across)
+        rows = pl.ds(down * 64, 64)
+        columns = pl.ds(across * 128, 128)
+        tile = rounding.quantize_fp8(load(x.at[rows, columns], layout), layout)
+        store(scales, (across, rows), tile.scales)
+        store(codes, (rows, columns), interleave.registers_for_fp8(tile.codes) if interleaved else tile.codes)
 
-    results = jax.ShapeDtypeStruct(x.shape, jnp.float8_e4m3fn), jax.ShapeDtypeStruct((runs, len(x)), jnp.float32)
-    codes, scales = launch(body, results, (), len(x) // 64 * runs, 1, "to_fp8")(x)
+    outputs = (
+        jax.ShapeDtypeStruct(x.shape, jnp.float8_e4m3fn),
+        jax.ShapeDtypeStruct((blocks_across, len(x)), jnp.float32),
+    )
+    kernel = launch(body, KernelName.QUANTIZE_ACTIVATIONS, outputs=outputs, blocks=len(x) // 64 * blocks_across)
+    codes, scales = kernel(x)
     return codes[:tokens], scales[:, :tokens]

@@ -1,211 +1,201 @@
-"""Widens FP4 or FP8 codes, with their scales, to bfloat16 in registers, as wgmma's left operand. This is exact.
+"""Dequantizes 64 rows of weights or keys in registers, where they become wgmma's left operand. This is exact.
 
-A thread takes whole 32-bit words of codes, so the columns come out in another order than they are stored in. The
-other operand must be in that order too: see `interleave`.
+The columns come out in another order than they are stored in, so the other operand must go through `interleave`.
+Results in bfloat16 are too small by `unpack.UNIT`.
 
-The codes' bits are moved into place, which leaves each value too small by a fixed power of two, and one multiplication
-applies that and the scale. For their product to fit bfloat16, results stay too small by `UNIT`. So scales from 2^-93
-to 2^33 are exact, and a larger one gives inf.
+Where the codes are in shared memory, `tile` is 64 swizzled rows of 128 bytes. With FP4 that is 8 blocks of 32 values.
+TMA copies no less than 16 bytes of a row, so `exponents` has 16 for each row, and this tile's 8 start at
+`first_exponent`.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Int32, Shaped
+from jaxtyping import Array, BFloat16, Int8, Int32, Shaped
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import MATRIX, ROWS, Ref, swizzled
-from pallas_kernels.quant.rounding import power
+from pallas_kernels.mosaic.layouts import PER_ROW, bfloat16_tile
+from pallas_kernels.mosaic.types import Ref, Scalar
+from pallas_kernels.quant import interleave, unpack
+from pallas_kernels.quant.rounding import scale_of
 
-UNIT = 2.0**32
-_BIAS = {4: 126 - 32, 8: 120 - 32}
-
-
-def interleave(x: Shaped[Array, "... k"], bits: int) -> Shaped[Array, "... k"]:
-    """Reorders the last axis as widening codes of so many bits does."""
-    runs, order = ((4, 2, 4), (0, 3, 1, 2)) if bits == 4 else ((4, 2, 2), (0, 2, 1, 3))
-    return x.reshape(-1, *runs).transpose(order).reshape(x.shape)
+FP8_SPAN = 11
+"""A row of FP4 fits normal FP8 numbers under one scale if none of its exponents is further below its largest."""
+FP8_UNIT = 2.0**-6
+"""That one scale is the row's largest times this."""
 
 
-def word_layout(bits: int) -> Any:
-    """A thread holds the columns whose codes would make one word."""
-    run = 32 // bits
-    tiling = plgpu.Tiling(((64, 4 * run), (16, 4 * run), (8, 4 * run), (run,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-7,), lane_dims=(-3, -2), vector_dim=-1)
+class FP4Words(NamedTuple):
+    """64 rows of 128 FP4 values in registers. Each of a row's four threads holds one block of 32.
+
+    In the interpreter these are the rows' bytes as they are stored.
+    """
+
+    codes: Int32[Array, "64 16"]
+    exponents: Int32[Array, " 64"]
+    """Each row's four, in one word."""
 
 
-def interleave_registers(x: BFloat16[Array, "64 k"], bits: int) -> BFloat16[Array, "64 k"]:
-    """`interleave`, from `word_layout` to wgmma's layout. No value changes threads."""
+FP4_WORD_TYPES = {
+    "codes": plgpu.ShapeDtypeStruct((64, 16), jnp.int32, interleave.word_layout(8)),
+    "exponents": plgpu.ShapeDtypeStruct((64,), jnp.int32, PER_ROW),
+}
+
+# Word 2i + r is this thread's 4 bytes of the i-th next chunk of 16, in its upper (r = 0) or lower row.
+_LOAD_WORDS = """
+    ldmatrix.sync.aligned.m8n8.x4.shared.b16 {word0, word1, word2, word3}, [address];
+    xor.b32 address, address, 32;"""
+# The lower row's exponents are 128 bytes further on.
+_LOCATE_EXPONENTS = """
+    .reg .b32 exponent_address, exponents<2>;
+    bfe.u32 row, thread, 2, 3;
+    mad.lo.u32 row, warp, 16, row;
+    mad.lo.u32 exponent_address, row, 16, $exponents;
+    add.u32 exponent_address, exponent_address, $first_exponent;"""
+
+
+def _locate_codes(run_bytes: int) -> str:
+    """Returns PTX that points `address` at the 16 bytes of run `$run` of `$tile` that this lane names to ldmatrix."""
+    return f"""{unpack.DECLARATIONS}
+        .reg .b32 thread, warp, row, chunk, swizzle, offset, address, word<4>;
+        mov.u32 thread, %tid.x;
+        bfe.u32 warp, thread, 5, 2;
+        and.b32 row, thread, 15;
+        mad.lo.u32 row, warp, 16, row;
+        mad.lo.u32 address, row, 128, $tile;
+        bfe.u32 chunk, thread, 4, 1;
+        and.b32 swizzle, thread, 7;
+        xor.b32 chunk, chunk, swizzle;
+        mad.lo.u32 address, chunk, 16, address;
+        shl.b32 offset, $run, {run_bytes.bit_length() - 1};
+        xor.b32 address, address, offset;"""
+
+
+def fp4_to_bfloat16(tile: Ref, exponents: Ref, run: Scalar, first_exponent: Scalar) -> BFloat16[Array, "64 64"]:
+    """Dequantizes the `run`-th 64 of the 256 columns of an FP4 tile in shared memory."""
     if target.interpreting():
-        return interleave(x, bits)
-    count, words, text = x.shape[1] // 4, 16 // bits, ""
-    for out in range(count):
-        (tile, j), half = divmod(out // 2, words), out % 2
-        first = count + (2 * tile + half) * words
-        if bits == 4:
-            text += f"prmt.b32 ${out}, ${first + j // 2}, ${first + 2 + j // 2}, {(0x5410, 0x7632)[j % 2]};\n"
-        else:
-            text += f"mov.b32 ${out}, ${first + j};\n"
-    return ptx.asm(text, ptx.Registers(x, word_layout(bits)), returns=matrix(x.shape[1]), pure=True)
+        codes = lax.dynamic_slice_in_dim(tile[...], run * 32, 32, 1)
+        return _plain_fp4(codes, lax.dynamic_slice_in_dim(exponents[...], first_exponent + 2 * run, 2, 1))
+    text = _locate_codes(32) + _LOAD_WORDS + _LOCATE_EXPONENTS
+    text += """
+        .reg .b32 exponent;
+        mad.lo.u32 exponent_address, $run, 2, exponent_address;
+        ld.shared.u16 exponents0, [exponent_address];
+        ld.shared.u16 exponents1, [exponent_address+128];"""
+    for block, row in np.ndindex(2, 2):
+        text += f"\nbfe.u32 exponent, exponents{row}, {8 * block}, 8;"
+        text += unpack.set_factor("exponent", 4)
+        text += unpack.fp4_word(f"word{2 * block + row}", [f"$out[{8 * block + 2 * j + row}]" for j in range(4)])
+    return ptx.asm(
+        text,
+        tile=ptx.Shared(tile, swizzled=True),
+        run=run,
+        exponents=ptx.Shared(exponents),
+        first_exponent=first_exponent,
+        returns=bfloat16_tile(64),
+    )
 
 
-def from_tile(tile: Ref, scales: Ref | Array, column: Array, first_scale: Array, bits: int) -> BFloat16[Array, "64 64"]:
-    """The `column`-th run of 64 values of 64 swizzled rows of 128 bytes.
+def fp8_to_bfloat16(tile: Ref, exponent: Scalar, run: Scalar) -> BFloat16[Array, "64 64"]:
+    """Dequantizes the `run`-th 64 of the 128 columns of an FP8 tile in shared memory, all under one `exponent`."""
+    if target.interpreting():
+        codes = lax.dynamic_slice_in_dim(tile[...], run * 64, 64, 1)
+        return _plain(codes.astype(jnp.float32), exponent, 8)
+    text = _locate_codes(64) + unpack.set_factor("$exponent", 8)
+    for chunk in range(4):
+        if chunk % 2 == 0:
+            text += _LOAD_WORDS
+        for row in range(2):
+            results = [f"$out[{4 * chunk + 2 * j + row}]" for j in range(2)]
+            text += unpack.fp8_word(f"word{2 * (chunk % 2) + row}", results)
+    return ptx.asm(text, tile=ptx.Shared(tile, swizzled=True), run=run, exponent=exponent, returns=bfloat16_tile(64))
 
-    FP4 takes 16 exponents for each row, of which this tile's start at `first_scale`. FP8 takes one exponent for all.
+
+def fp4_to_fp8(
+    tile: Ref, exponents: Ref, run: Scalar, first_exponent: Scalar, row_max_exponent: Int32[Array, " 64"]
+) -> Shaped[Array, "64 128"]:
+    """Converts the `run`-th 128 of the 256 columns of an FP4 tile in shared memory to FP8, under one scale a row.
+
+    That scale is `FP8_UNIT` times the one of `row_max_exponent`, the largest in the whole row of the weights.
     """
     if target.interpreting():
-        codes = lax.dynamic_slice_in_dim(tile[...], column * 8 * bits, 8 * bits, 1)
-        if bits == 8:
-            return _plain(codes.astype(jnp.float32), scales, bits)
-        return _plain_fp4(codes, lax.dynamic_slice_in_dim(scales[...], first_scale + 2 * column, 2, 1))
-    text = _places(5 if bits == 4 else 6)
-    if bits == 4:
-        text += _FETCH + _EXPONENTS
-        text += "mad.lo.u32 at, $17, 2, at;"
-        text += "ld.shared.u16 s0, [at]; ld.shared.u16 s1, [at+128];"
-        for block, half in np.ndindex(2, 2):
-            text += f"bfe.u32 t, s{half}, {8 * block}, 8; {factor_of('t', bits)}"
-            text += fp4_pairs(f"w{2 * block + half}", [8 * block + 2 * j + half for j in range(4)])
-        operands = ptx.Shared(scales), first_scale
-    else:
-        text += factor_of("$18", bits)
-        for run, half in np.ndindex(4, 2):
-            text += _FETCH * (run % 2 == half == 0) + fp8_pairs(f"w{2 * (run % 2) + half}", 4 * run + half, step=2)
-        operands = (scales,)
-    return ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), column, *operands, returns=matrix(64))
-
-
-FP8_SPAN, FP8_UNIT = 11, 2.0**-6
-"""FP4 widens to normal FP8 numbers under one scale, which is `FP8_UNIT` times the largest, if no scale is more than
-`FP8_SPAN` octaves below that."""
-
-
-def interleave_fp8(x: Shaped[Array, "... k"]) -> Shaped[Array, "... k"]:
-    """Reorders the last axis as `fp8_from_tile` does."""
-    return x.reshape(-1, 4, 2, 4).swapaxes(1, 2).reshape(x.shape)
-
-
-def interleave_fp8_registers(x: Shaped[Array, "64 k"]) -> Shaped[Array, "64 k"]:
-    """`interleave_fp8`, from `word_layout(4)` to wgmma's layout for bytes."""
-    if target.interpreting():
-        return interleave_fp8(x)
-    count = x.shape[1] // 8
-    text = "".join(f"mov.b32 ${i}, ${count + (i & ~3 | i >> 1 & 1 | i << 1 & 2)};" for i in range(count))
-    return ptx.asm(text, ptx.Registers(x, word_layout(4)), returns=_bytes(x.shape[1]), pure=True)
-
-
-def fp8_from_tile(tile: Ref, scales: Ref, column: Array, first_scale: Array, top: Int32[Array, " 64"]) -> Array:
-    """The `column`-th run of 128 FP4 values as FP8, for rows whose largest exponents are `top`. See `from_tile`."""
-    if target.interpreting():
-        exponents = lax.dynamic_slice_in_dim(scales[...], first_scale + 4 * column, 4, 1).astype(jnp.int32)
-        factors = jnp.repeat(power(127 + exponents - top[:, None]) / FP8_UNIT, 32, axis=1)
-        values = fp4_values(lax.dynamic_slice_in_dim(tile[...], column * 64, 64, 1))
-        return interleave_fp8((values * factors).astype(jnp.float8_e4m3fn))
-    text = _places(6) + _EXPONENTS + "mad.lo.u32 at, $17, 4, at; .reg .b32 low, high;"
-    for half in range(2):
+        of_run = lax.dynamic_slice_in_dim(exponents[...], first_exponent + 4 * run, 4, 1).astype(jnp.int32)
+        factors = jnp.repeat(scale_of(127 + of_run - row_max_exponent[:, None]) / FP8_UNIT, 32, axis=1)
+        values = unpack.fp4_values(lax.dynamic_slice_in_dim(tile[...], run * 64, 64, 1))
+        return interleave.for_fp8((values * factors).astype(jnp.float8_e4m3fn))
+    each_byte = 0x01010101
+    text = _locate_codes(64) + _LOCATE_EXPONENTS
+    text += """
+        .reg .b32 octaves<2>, block_octaves, table_low, table_high, magnitudes, even_signs, signs;
+        mad.lo.u32 exponent_address, $run, 4, exponent_address;"""
+    for row in range(2):  # Each byte of `octaves` says how far a block's scale is above the least that is allowed.
         text += f"""
-            ld.shared.b32 s{half}, [at+{128 * half}];
-            mad.lo.u32 s{half}, ${20 + half}, {-0x01010101}, s{half};
-            add.u32 s{half}, s{half}, {FP8_SPAN * 0x01010101};"""
-    # `low` and `high` list the eight magnitudes under this block's scale, and the codes pick from them.
-    for block, half in np.ndindex(4, 2):
-        word = f"w{2 * (block % 2) + half}"
-        text += _FETCH * (block % 2 == half == 0)
+            ld.shared.b32 exponents{row}, [exponent_address+{128 * row}];
+            mad.lo.u32 octaves{row}, $row_max_exponent[{row}], {-each_byte}, exponents{row};
+            add.u32 octaves{row}, octaves{row}, {FP8_SPAN * each_byte};"""
+    for block, row in np.ndindex(4, 2):
+        word = f"word{2 * (block % 2) + row}"
+        if block % 2 == 0 and row == 0:
+            text += _LOAD_WORDS
+        # The table lists the FP8 codes of the eight FP4 magnitudes under this block's scale. An octave adds 8 to each
+        # but zero. Then prmt looks up four codes at once, with their nibbles as its selector.
         text += f"""
-            prmt.b32 t, s{half}, 0, {0x4440 + block}; mad.lo.u32 low, t, 0x08080800, 0x14100800;
-            mad.lo.u32 high, t, 0x08080808, 0x24201C18; and.b32 u, {word}, 0x77777777; shl.b32 factor, {word}, 4;"""
-        for upper, signs in enumerate((0x5140, 0x7362)):
-            result = f"${4 * block + 2 * upper + half}"
-            text += f"""{"shr.u32 u, u, 16;" * upper}
-                prmt.b32 {result}, low, high, u; prmt.b32 t, factor, {word}, {signs};
-                lop3.b32 {result}, {result}, t, 0x80808080, 0xF8;"""
-    operands = ptx.Shared(tile, swizzled(tile.dtype)), column, ptx.Shared(scales), first_scale, ptx.Registers(top, ROWS)
-    return ptx.asm(text, *operands, returns=_bytes(128))
+            prmt.b32 block_octaves, octaves{row}, 0, {0x4440 + block};
+            mad.lo.u32 table_low, block_octaves, 0x08080800, 0x14100800;
+            mad.lo.u32 table_high, block_octaves, 0x08080808, 0x24201C18;
+            and.b32 magnitudes, {word}, 0x77777777;
+            shl.b32 even_signs, {word}, 4;  // Each byte's top bit is now the sign of its low nibble."""
+        for half, sign_selector in enumerate((0x5140, 0x7362)):
+            result = f"$out[{4 * block + 2 * half + row}]"
+            if half == 1:
+                text += "\nshr.u32 magnitudes, magnitudes, 16;"
+            text += f"""
+                prmt.b32 {result}, table_low, table_high, magnitudes;
+                prmt.b32 signs, even_signs, {word}, {sign_selector};
+                lop3.b32 {result}, {result}, signs, 0x80808080, 0xF8;  // a | (b & c)"""
+    return ptx.asm(
+        text,
+        tile=ptx.Shared(tile, swizzled=True),
+        run=run,
+        exponents=ptx.Shared(exponents),
+        first_exponent=first_exponent,
+        row_max_exponent=ptx.Registers(row_max_exponent, PER_ROW),
+        returns=interleave.fp8_tile(128),
+    )
 
 
-def _bytes(columns: int) -> Any:
-    return plgpu.ShapeDtypeStruct((64, columns), jnp.float8_e4m3fn, plgpu.Layout.WGMMA_8BIT)
-
-
-WORDS = plgpu.ShapeDtypeStruct((64, 16), jnp.int32, word_layout(8)), plgpu.ShapeDtypeStruct((64,), jnp.int32, ROWS)
-"""64 rows of 128 FP4 codes, of which each of four threads holds one block, and the word of each row's exponents."""
-
-
-def from_words(codes: Array, exponents: Array) -> BFloat16[Array, "64 128"]:
-    """The i-th run of 32 columns is made of the i-th word of each block."""
+def fp4_words_to_bfloat16(words: FP4Words) -> BFloat16[Array, "64 128"]:
+    """Dequantizes FP4 that is in registers. The i-th 32 columns of the result come from word i of each block."""
     if target.interpreting():
-        values = _plain_fp4(codes, exponents).reshape(64, 4, 4, 4, 2)
+        values = _plain_fp4(words.codes, words.exponents).reshape(64, 4, 4, 4, 2)
         return values.transpose(0, 3, 2, 1, 4).reshape(64, 128)
-    text = f"{TEMPORARIES} .reg .b32 at; mov.u32 at, %tid.x; and.b32 at, at, 3; shl.b32 at, at, 3;"
-    for half in range(2):
-        text += f"bfe.u32 t, ${40 + half}, at, 8; {factor_of('t', 4)}"
+    text = f"""{unpack.DECLARATIONS}
+        .reg .b32 thread, block, first_bit, exponent;
+        mov.u32 thread, %tid.x;
+        and.b32 block, thread, 3;
+        shl.b32 first_bit, block, 3;"""
+    for row in range(2):
+        text += f"\nbfe.u32 exponent, $exponents[{row}], first_bit, 8;"
+        text += unpack.set_factor("exponent", 4)
         for i in range(4):
-            text += fp4_pairs(f"${32 + 4 * half + i}", [8 * i + 2 * j + half for j in range(4)])
-    operands = (ptx.Registers(x, kind.layout) for x, kind in zip((codes, exponents), WORDS, strict=True))
-    return ptx.asm(text, *operands, returns=matrix(128))
+            text += unpack.fp4_word(f"$codes[{4 * row + i}]", [f"$out[{8 * i + 2 * j + row}]" for j in range(4)])
+    return ptx.asm(
+        text,
+        codes=ptx.Registers(words.codes, FP4_WORD_TYPES["codes"].layout),
+        exponents=ptx.Registers(words.exponents, FP4_WORD_TYPES["exponents"].layout),
+        returns=bfloat16_tile(128),
+    )
 
 
-def fp4_values(codes: Shaped[Array, "64 bytes"]) -> Array:
-    nibbles = lax.collapse(jnp.stack([codes & 15, codes >> 4 & 15], axis=2).astype(jnp.int32), 1)
-    size = nibbles & 7
-    return jnp.where(size < 2, size / 2, power(126 + size // 2) * (1 + size % 2 / 2)) * (1 - nibbles // 8 * 2)
+def _plain_fp4(codes: Int8[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
+    return _plain(unpack.fp4_values(codes), jnp.repeat(exponents, 32, axis=1), 4)
 
 
-def _plain_fp4(codes: Shaped[Array, "64 bytes"], exponents: Shaped[Array, "64 blocks"]) -> BFloat16[Array, "64 k"]:
-    return _plain(fp4_values(codes), jnp.repeat(exponents, 32, axis=1), 4)
-
-
-def _plain(values: Array, exponents: Int32[Array, "..."], bits: int) -> Array:
-    return interleave((values * power(exponents.astype(jnp.int32)) / UNIT).astype(jnp.bfloat16), bits)
-
-
-def matrix(columns: int) -> Any:
-    return plgpu.ShapeDtypeStruct((64, columns), jnp.bfloat16, MATRIX)
-
-
-TEMPORARIES = ".reg .b32 t, u, factor;"
-_FETCH = "\nldmatrix.sync.aligned.m8n8.x4.shared.b16 {w0, w1, w2, w3}, [row]; xor.b32 row, row, 32;"
-"""A word of each of this thread's two rows, from the next 16 bytes and from those after them."""
-_EXPONENTS = "bfe.u32 at, lane, 2, 3; mad.lo.u32 at, warp, 16, at; mad.lo.u32 at, at, 16, $18; add.u32 at, at, $19;"
-
-
-def _places(shift: int) -> str:
-    """Points `row` at byte `$17 << shift` of the row of the tile $16 that this thread names to ldmatrix."""
-    return f"""
-        {TEMPORARIES} .reg .b32 lane, warp, at, row, w<4>, s0, s1;
-        mov.u32 lane, %tid.x; bfe.u32 warp, lane, 5, 2; and.b32 row, lane, 15; mad.lo.u32 row, warp, 16, row;
-        mad.lo.u32 row, row, 128, $16; bfe.u32 at, lane, 4, 1; and.b32 t, lane, 7; xor.b32 at, at, t;
-        mad.lo.u32 row, at, 16, row; shl.b32 at, $17, {shift}; xor.b32 row, row, at;"""
-
-
-def factor_of(exponent: str, bits: int) -> str:
-    """A pair of bfloat16 powers of two."""
-    bias, pair = _BIAS[bits], 0x00800080
-    return f"\nmin.u32 t, {exponent}, {255 - bias}; mad.lo.u32 factor, t, {pair}, {bias * pair};"
-
-
-def fp4_pairs(word: str, results: list[int]) -> str:
-    """Result j pairs nibbles j and j + 4. A product copies a nibble to both the sign's place and the exponent's."""
-    text = f"\nshr.u32 u, {word}, 8;"
-    for j, result in enumerate(results):
-        mask, copies = (0x000F000F, 0x1040) if j % 2 == 0 else (0x00F000F0, 0x0104)
-        text += f"""
-            and.b32 t, {word if j < 2 else "u"}, {mask}; mul.lo.u32 t, t, {copies}; and.b32 t, t, 0x81C081C0;
-            mul.rn.bf16x2 ${result}, t, factor;"""
-    return text
-
-
-def fp8_pairs(word: str, first: int, step: int = 1, apart: bool = False) -> str:
-    """Results `first` and `first + step`, scaled by `factor`."""
-    return "".join(f"{fp8_pair(word, i, apart)} mul.rn.bf16x2 ${first + step * i}, t, factor;" for i in range(2))
-
-
-def fp8_pair(word: str, pair: int, apart: bool = False) -> str:
-    """Leaves two codes of a word in `t`, as bfloat16 values that are too small by 2^120: neighbours, or not."""
-    pick = ((0xA280, 0xB391) if apart else (0x9180, 0xB3A2))[pair]
-    return f"\nprmt.b32 t, {word}, 0, {pick}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;"
+def _plain(values: Array, exponents: Array, bits: int) -> BFloat16[Array, "64 k"]:
+    """Scales and reorders values as the PTX does, for the interpreter."""
+    scaled = values * scale_of(exponents.astype(jnp.int32)) / unpack.UNIT
+    return interleave.for_bfloat16(scaled.astype(jnp.bfloat16), bits)

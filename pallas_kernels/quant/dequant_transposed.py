@@ -1,64 +1,92 @@
-"""`widen` for products that sum over the weights' rows, as input gradients do.
+"""Dequantizes weights for products that sum over their rows, as input gradients do. See `dequant` for the arguments.
 
-The two computing warpgroups take 64 rows of 128 bytes, each warp 16 of the bytes. A transposing ldmatrix gives a thread
-two bytes from each of two rows, so the rows keep their order and the columns do not: see `in_order`.
+The two consumer warpgroups share a tile of 64 rows by 128 bytes, and each of their 8 warps takes 16 of the bytes. A
+transposing ldmatrix gives a thread two bytes from each of two rows. So the rows keep their order, and the activations
+need no interleaving, but the columns do not: the product's result must go through `restore_order`.
 """
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, BFloat16, Int32, Shaped
+from jaxtyping import Array, BFloat16, Shaped
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import Ref, swizzled
-from pallas_kernels.quant import dequant
-from pallas_kernels.quant.rounding import power
+from pallas_kernels.mosaic.launch import warpgroup_index
+from pallas_kernels.mosaic.layouts import bfloat16_tile
+from pallas_kernels.mosaic.types import Ref, Scalar
+from pallas_kernels.quant import unpack
+from pallas_kernels.quant.rounding import scale_of
 
-Operand = BFloat16[Array, "64 64"]
+LeftOperand = BFloat16[Array, "64 64"]
+
+# Word j is from the j-th 8 rows of `$tile`.
+_LOAD_WORDS = f"""{unpack.DECLARATIONS}
+    .reg .b32 thread, lane, warp, swizzle, chunk, address, word<8>;
+    mov.u32 thread, %tid.x;
+    bfe.u32 warp, thread, 5, 3;
+    and.b32 lane, thread, 31;
+    and.b32 swizzle, lane, 7;
+    xor.b32 chunk, swizzle, warp;
+    mad.lo.u32 address, lane, 128, $tile;
+    mad.lo.u32 address, chunk, 16, address;
+    ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{word0, word1, word2, word3}}, [address];
+    ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{word4, word5, word6, word7}}, [address+4096];"""
 
 
-def in_order(y: Shaped[Array, "... columns"], bits: int) -> Shaped[Array, "... columns"]:
-    """Results that come part by part, then warp by warp, in the order of the weights' columns."""
-    runs, order = ((2, 8, 2, 8), (0, 2, 4, 1, 3)) if bits == 4 else ((2, 8), (0, 2, 1))
-    return y.reshape(-1, *runs).transpose(order).reshape(y.shape)
+def restore_order(y: Shaped[Array, "... columns"], bits: int) -> Shaped[Array, "... columns"]:
+    """Puts the last axis of a product with transposed weights of 4 or 8 `bits` in the order of the weights' columns."""
+    if bits == 4:  # The axes are the part, the warp, the upper or lower row, and the row's four lanes.
+        return y.reshape(-1, 2, 8, 2, 8).transpose(0, 2, 4, 1, 3).reshape(y.shape)
+    return y.reshape(-1, 2, 8).transpose(0, 2, 1).reshape(y.shape)
 
 
-def fp4(tile: Ref, scales: Ref, first_scale: Array) -> tuple[Operand, Operand]:
-    """This warpgroup's operands of both parts. The tile's exponents start at `first_scale` of each row's 16."""
+def fp4_to_bfloat16(tile: Ref, exponents: Ref, first_exponent: Scalar) -> tuple[LeftOperand, LeftOperand]:
+    """Dequantizes this warpgroup's 128 columns of an FP4 tile, and returns them transposed, as two operands."""
     if target.interpreting():
-        exponents = jnp.repeat(lax.dynamic_slice_in_dim(scales[...], first_scale, 8, 1), 32, axis=1)
-        own = _own(dequant.fp4_values(tile[...]), exponents).reshape(4, 8, 2, 2, 64).transpose(2, 0, 3, 1, 4)
-        return own[0].reshape(64, 64), own[1].reshape(64, 64)
-    # A warp's bytes are one block. Lane l makes the factors of rows 2l and 2l + 1, and hands them round.
-    text = f"""{_fetch("$32")} .reg .b32 at, own;
-        mad.lo.u32 at, lane, 32, $33; add.u32 at, at, $34; add.u32 at, at, warp; and.b32 lane, lane, 3;
-        ld.shared.u8 u, [at]; {dequant.factor_of("u", 4)} mov.b32 own, factor;
-        ld.shared.u8 u, [at+16]; {dequant.factor_of("u", 4)} prmt.b32 own, own, factor, 0x5410;"""
+        per_value = jnp.repeat(lax.dynamic_slice_in_dim(exponents[...], first_exponent, 8, 1), 32, axis=1)
+        columns = _plain_columns(unpack.fp4_values(tile[...]), per_value)
+        parts = columns.reshape(4, 8, 2, 2, 64).transpose(2, 0, 3, 1, 4)
+        return parts[0].reshape(64, 64), parts[1].reshape(64, 64)
+    # A warp's 16 bytes are one block of each row. Lane l makes the factors of rows 2l and 2l + 1, and hands them round.
+    text = f"""{_LOAD_WORDS}
+        .reg .b32 exponent_address, exponent, quad_lane, row_factors, holder;
+        mad.lo.u32 exponent_address, lane, 32, $exponents;
+        add.u32 exponent_address, exponent_address, $first_exponent;
+        add.u32 exponent_address, exponent_address, warp;
+        and.b32 quad_lane, lane, 3;
+        ld.shared.u8 exponent, [exponent_address];
+        {unpack.set_factor("exponent", 4)}
+        mov.b32 row_factors, factor;
+        ld.shared.u8 exponent, [exponent_address+16];
+        {unpack.set_factor("exponent", 4)}
+        prmt.b32 row_factors, row_factors, factor, 0x5410;"""
     for j in range(8):
-        text += f"\nadd.u32 at, lane, {4 * j}; shfl.sync.idx.b32 factor, own, at, 31, -1;"
-        text += dequant.fp4_pairs(f"w{j}", [2 * j, 2 * j + 1, 16 + 2 * j, 17 + 2 * j])
-    operands = ptx.Shared(tile, swizzled(tile.dtype)), ptx.Shared(scales), first_scale
-    return ptx.asm(text, *operands, returns=(dequant.matrix(64),) * 2)
+        text += f"""
+            add.u32 holder, quad_lane, {4 * j};
+            shfl.sync.idx.b32 factor, row_factors, holder, 31, -1;"""
+        results = [f"$part{part}[{2 * j + row}]" for part in range(2) for row in range(2)]
+        text += unpack.fp4_word(f"word{j}", results)
+    return ptx.asm(
+        text,
+        tile=ptx.Shared(tile, swizzled=True),
+        exponents=ptx.Shared(exponents),
+        first_exponent=first_exponent,
+        returns={"part0": bfloat16_tile(64), "part1": bfloat16_tile(64)},
+    )
 
 
-def fp8(tile: Ref, exponent: Int32[Array, ""]) -> Operand:
+def fp8_to_bfloat16(tile: Ref, exponent: Scalar) -> LeftOperand:
+    """Dequantizes this warpgroup's 64 columns of an FP8 tile, all under one `exponent`, and returns them transposed."""
     if target.interpreting():
-        return _own(tile[...].astype(jnp.float32), exponent).reshape(4, 8, 2, 64).swapaxes(1, 2).reshape(64, 64)
-    text = _fetch("$16") + dequant.factor_of("$17", 8)
-    text += "".join(dequant.fp8_pairs(f"w{j}", 2 * j, apart=True) for j in range(8))
-    return ptx.asm(text, ptx.Shared(tile, swizzled(tile.dtype)), exponent, returns=dequant.matrix(64))
+        columns = _plain_columns(tile[...].astype(jnp.float32), exponent)
+        return columns.reshape(4, 8, 2, 64).swapaxes(1, 2).reshape(64, 64)
+    text = _LOAD_WORDS + unpack.set_factor("$exponent", 8)
+    for j in range(8):
+        text += unpack.fp8_word(f"word{j}", [f"$out[{2 * j}]", f"$out[{2 * j + 1}]"], strided=True)
+    return ptx.asm(text, tile=ptx.Shared(tile, swizzled=True), exponent=exponent, returns=bfloat16_tile(64))
 
 
-def _own(values: Array, exponents: Array) -> BFloat16[Array, "columns 64"]:
-    columns = (values * power(exponents.astype(jnp.int32)) / dequant.UNIT).astype(jnp.bfloat16).T
-    return columns.reshape(2, -1, 64)[lax.axis_index("wg")]
-
-
-def _fetch(tile: str) -> str:
-    """Word `w<j>` is from the j-th 8 rows."""
-    return f"""
-        {dequant.TEMPORARIES} .reg .b32 lane, warp, row, w<8>;
-        mov.u32 lane, %tid.x; bfe.u32 warp, lane, 5, 3; and.b32 lane, lane, 31; and.b32 t, lane, 7; xor.b32 t, t, warp;
-        mad.lo.u32 row, lane, 128, {tile}; mad.lo.u32 row, t, 16, row;
-        ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{w0, w1, w2, w3}}, [row];
-        ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{w4, w5, w6, w7}}, [row+4096];"""
+def _plain_columns(values: Array, exponents: Array) -> BFloat16[Array, "columns 64"]:
+    """Scales a tile as the PTX does and returns this warpgroup's half of its columns, for the interpreter."""
+    scaled = values * scale_of(exponents.astype(jnp.int32)) / unpack.UNIT
+    return scaled.astype(jnp.bfloat16).T.reshape(2, -1, 64)[warpgroup_index()]

@@ -1,67 +1,100 @@
-"""Power-of-two scales inside a kernel, by the rule of the released arithmetic."""
+"""Rounding inside a kernel: to bfloat16, and to FP8 and FP4 under power-of-two scales, by the released rule.
 
-from typing import Any
+An "exponent" is a scale as E8M0 stores it: the scale is 2^(exponent - 127).
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, BFloat16, Float32, Int32, Shaped
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.common import MATRIX, by_row
+from pallas_kernels.mosaic.layouts import WGMMA, by_row
+from pallas_kernels.mosaic.types import Layout
 
-FP8_LARGEST, FP8_FLOOR = 448.0, 1e-4
+FP8_MAX = 448.0
+FP8_AMAX_FLOOR = 1e-4
+"""A block whose values are all smaller is scaled as if this were its largest."""
+FP4_MAX = 6.0
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def exponent(amax: Float32[Array, "..."], largest: float, floor: float) -> Int32[Array, "..."]:
-    """127 + ceil(log2(max(amax, floor) / largest))"""
-    ratio = lax.bitcast_convert_type(jnp.maximum(amax, floor) * (1 / largest), jnp.int32)
-    return jnp.minimum(jnp.maximum((ratio + 0x7FFFFF) >> 23, 1), 253)
+class FP8Tile(NamedTuple):
+    """64 rows of 128 values in FP8, each row under a scale of its own."""
+
+    codes: Shaped[Array, "64 128"]
+    scales: Float32[Array, " 64"]
 
 
-def power(exponent: Int32[Array, "..."]) -> Float32[Array, "..."]:
+class FP4Values(NamedTuple):
+    """Numbers of the E2M1 format, both as their values and as their codes from 0 to 15."""
+
+    values: Float32[Array, "..."]
+    codes: Int32[Array, "..."]
+
+
+def scale_exponent(amax: Float32[Array, "..."], format_max: float, amax_floor: float) -> Int32[Array, "..."]:
+    """Chooses the least scale under which a block fits its format.
+
+    Args:
+        amax: Each block's largest magnitude.
+        format_max: The format's largest number.
+        amax_floor: The least `amax` to assume.
+
+    Returns:
+        127 + ceil(log2(max(amax, amax_floor) / format_max)), kept within 1 to 253 so that its inverse is normal too.
+    """
+    ratio_bits = lax.bitcast_convert_type(jnp.maximum(amax, amax_floor) * (1 / format_max), jnp.int32)
+    exponent = (ratio_bits + 0x7FFFFF) >> 23  # Any bit of the fraction carries into the exponent.
+    return jnp.minimum(jnp.maximum(exponent, 1), 253)
+
+
+def scale_of(exponent: Int32[Array, "..."]) -> Float32[Array, "..."]:
+    """Returns 2^(exponent - 127)."""
     return lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
-def to_bfloat16(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
-    """Rounds a vector, or a matrix in wgmma's layout."""
+def inverse_scale_of(exponent: Int32[Array, "..."]) -> Float32[Array, "..."]:
+    """Returns 2^(127 - exponent)."""
+    return scale_of(254 - exponent)
+
+
+def round_to_bfloat16(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    """Rounds a vector, or a tile in the `WGMMA` layout, to the nearest bfloat16, and keeps it in float32."""
     if target.interpreting():
         return lax.reduce_precision(x, 8, 7)
     if x.ndim == 1:
         return x.astype(jnp.bfloat16).astype(jnp.float32)
     # The casts would convert the values one by one, at an eighth of the rate.
-    count = x.size // 128
-    text = ".reg .b32 pair;" + "".join(
-        f"\ncvt.rn.bf16x2.f32 pair, ${count + i + 1}, ${count + i};"
-        f"shl.b32 ${i}, pair, 16; and.b32 ${i + 1}, pair, -65536;"
-        for i in range(0, count, 2)
-    )
-    return ptx.asm(text, ptx.Registers(x, MATRIX), returns=plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX), pure=True)
+    text = ".reg .b32 pair;"
+    for i in range(0, x.size // 128, 2):
+        text += f"""
+            cvt.rn.bf16x2.f32 pair, $x[{i + 1}], $x[{i}];
+            shl.b32 $out[{i}], pair, 16;
+            and.b32 $out[{i + 1}], pair, 0xFFFF0000;"""
+    return ptx.asm(text, x=ptx.Registers(x, WGMMA), returns=plgpu.ShapeDtypeStruct(x.shape, x.dtype, WGMMA), pure=True)
 
 
-def swiglu(gate: Float32[Array, "..."], up: Float32[Array, "..."], limit: float) -> Float32[Array, "..."]:
-    """silu(min(gate, limit)) · clip(up, ±limit), of products that are first rounded to bfloat16."""
-    gate, up = to_bfloat16(gate), to_bfloat16(up)
-    if limit:
-        gate, up = jnp.minimum(gate, limit), jnp.minimum(jnp.maximum(up, -limit), limit)
-    return gate * (1 / (1 + jnp.exp(-gate))) * up
-
-
-def to_fp8(x: BFloat16[Array, "64 128"], layout: Any) -> tuple[Array, Float32[Array, " 64"]]:
-    """The codes of a linear's input, and each row's scale."""
+def quantize_fp8(x: BFloat16[Array, "64 128"], layout: Layout) -> FP8Tile:
+    """Quantizes one block of 64 tokens of a linear's input. `x` and the resulting codes are in `layout`."""
     x = x.astype(jnp.float32)
-    own = exponent(jnp.abs(x).max(axis=1), FP8_LARGEST, FP8_FLOOR)
-    return (x * plgpu.layout_cast(by_row(power(254 - own), 128), layout)).astype(jnp.float8_e4m3fn), power(own)
+    exponent = scale_exponent(jnp.abs(x).max(axis=1), FP8_MAX, FP8_AMAX_FLOOR)
+    scaled = x * plgpu.layout_cast(by_row(inverse_scale_of(exponent), 128), layout)
+    return FP8Tile(scaled.astype(jnp.float8_e4m3fn), scale_of(exponent))
 
 
-def to_fp4(x: Float32[Array, "..."]) -> tuple[Float32[Array, "..."], Int32[Array, "..."]]:
-    """Values within ±6 rounded to E2M1, ties to even, and their codes. Hopper has no such cast."""
-    size, code, value = jnp.abs(x), jnp.zeros_like(x, jnp.int32), jnp.zeros_like(x)
-    grid = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-    for n in range(1, 8):
-        midway = (grid[n - 1] + grid[n]) / 2
-        reached = size > midway if n % 2 else size >= midway
-        code, value = jnp.where(reached, n, code), jnp.where(reached, float(grid[n]), value)
-    negative = lax.bitcast_convert_type(x, jnp.int32) < 0
-    return jnp.where(negative, -value, value), jnp.where(negative, code + 8, code)
+def round_to_fp4(x: Float32[Array, "..."]) -> FP4Values:
+    """Rounds values within ±6 to E2M1, with ties to the even code. Hopper has no such cast."""
+    magnitude = jnp.abs(x)
+    codes = jnp.zeros_like(x, jnp.int32)
+    values = jnp.zeros_like(x)
+    for code in range(1, 8):
+        midway = (_FP4_MAGNITUDES[code - 1] + _FP4_MAGNITUDES[code]) / 2
+        reached = magnitude > midway if code % 2 else magnitude >= midway
+        codes = jnp.where(reached, code, codes)
+        values = jnp.where(reached, _FP4_MAGNITUDES[code], values)
+    negative = lax.bitcast_convert_type(x, jnp.int32) < 0  # Also for -0.
+    return FP4Values(jnp.where(negative, -values, values), jnp.where(negative, codes + 8, codes))

@@ -11,7 +11,7 @@ from dsv4_jax.ops.routing import Routing, route
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
 from pallas_kernels.gemm import dequant_gemm
 from pallas_kernels.gemm.operands import QuantizedWeights, Tiles, Tokens
-from pallas_kernels.quant import dequant
+from pallas_kernels.quant import dequant, interleave
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpret, pulled_back, twice
 
@@ -145,9 +145,9 @@ def test_widening_is_exact(fp8, span):
     codes = jnp.asarray(rng.integers(-128, 128, (1, 256, 128), np.int8))
     scales = jnp.asarray(rng.integers(140 - span, 141, (1, 256, 8), np.uint8))
     if fp8:
-        x = Tokens(dequant.interleave_fp8(jnp.eye(256, dtype=jnp.float8_e4m3fn)), jnp.ones((2, 2, 128)))
+        x = Tokens(interleave.for_fp8(jnp.eye(256, dtype=jnp.float8_e4m3fn)), jnp.ones((2, 2, 128)))
     else:
-        x = Tokens(dequant.interleave(jnp.eye(256, dtype=jnp.bfloat16), 4))
+        x = Tokens(interleave.for_bfloat16(jnp.eye(256, dtype=jnp.bfloat16), 4))
     weight = QuantizedWeights(codes, scales, scales.max(axis=2).astype(jnp.int32))
     got = jax.jit(lambda *args: dequant_gemm.matmul(*args, (128,)))(x, weight, Tiles(jnp.arange(256).reshape(2, 128)))
     np.testing.assert_array_equal(got.reshape(256, 256).T, dequantize(Packed(codes, scales, MXFP4)[0], jnp.bfloat16))

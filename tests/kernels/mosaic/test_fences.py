@@ -19,6 +19,7 @@ from pallas_kernels.indexer.shared import shared_scores
 from pallas_kernels.mhc.expand import PendingWrite, expand_and_project
 from pallas_kernels.moe import grouped_gemm
 from pallas_kernels.moe.schedule import schedule
+from pallas_kernels.mosaic import pipeline
 
 pytestmark = pytest.mark.kernel
 
@@ -152,7 +153,11 @@ def test_a_fence_precedes_every_overwriting_copy(name):
     assert unfenced(KERNELS_WITH_TMA_LOADS[name]) == []
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("dequant_fp8", "float8_e4m3fn"), ("mhc_expand", "bfloat16")])
-def test_a_missing_fence_is_found(monkeypatch, name, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    [("dequant_fp4", ["int8", "uint8"]), ("indexer_shared", ["float32"]), ("mhc_expand", ["bfloat16"])],
+)
+def test_a_missing_fence_is_found(monkeypatch, name, dtypes):
+    monkeypatch.setattr(pipeline, "release", plgpu.barrier_arrive)
     monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
-    assert unfenced(lambda: KERNELS_WITH_TMA_LOADS[name]()) == [dtype]  # A new function is traced anew.
+    assert unfenced(lambda: KERNELS_WITH_TMA_LOADS[name]()) == dtypes  # A new function is traced anew.

@@ -1,0 +1,26 @@
+"""What the two passes of a hyper-connection hand to each other."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, BFloat16, Float32
+
+STREAMS = 4
+MIX = 24
+"""A mix is so many numbers a token: `pre` for each stream, then `post` for each, and then the 4 × 4 of `comb`."""
+POST = 4
+"""Where `post` starts in a mix. Stream j gains post[j] times the sublayer's output."""
+COMB = 8
+"""Where `comb` starts in a mix. The new stream j is made of comb[i, j] times each old stream i."""
+SUMS = 32
+"""A token's partial sums: its 24 projections, its sum of squares, and spare places."""
+
+Streams = BFloat16[Array, "t 4 d"]
+PartialSums = Float32[Array, "padded_t parts 32"]
+"""Each part is summed over some of the streams' columns."""
+
+
+class PendingWrite(NamedTuple):
+    """A sublayer's output that has not been written into the streams yet, and the mix that says how."""
+
+    output: BFloat16[Array, "t d"]
+    mix: Float32[Array, "t 24"]

@@ -1,0 +1,101 @@
+"""How a kernel is launched, and under which name."""
+
+import enum
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import PyTree
+
+from pallas_kernels.mosaic.types import Allocation, Scalar
+
+PAIR_AXIS = "pair"
+"""The axis along the two blocks of a cluster."""
+
+
+class KernelName(enum.StrEnum):
+    """The name that each kernel has in a profile.
+
+    The benchmarks group kernels into ops by how these start, and stored profiles hold them. So they stay as they are
+    when a file is renamed.
+    """
+
+    ATTENTION = "sparse_attention"
+    ATTENTION_BACKWARD = "sparse_attention_backward"
+    ATTENTION_MERGE = "attention_merge"
+    BLOCK_SCALED_GEMM = "block_scaled"
+    COMPRESSOR = "compress"
+    DEQUANT_GEMM = "streamed_matmul"
+    DEQUANT_GEMM_SWIGLU = "streamed_swiglu"
+    FETCH_EXPERTS = "fetch_experts"
+    GEMV = "direct_matmul"
+    GEMV_SWIGLU = "direct_matmul_swiglu"
+    GEMV_EXPERTS = "direct_experts"
+    GEMV_EXPERTS_SWIGLU = "direct_experts_swiglu"
+    GROUPED_GEMM = "grouped_matmul"
+    INDEXER_PAGED = "indexer_paged"
+    INDEXER_SHARED = "indexer_shared"
+    MHC_COLLAPSE = "hyper_collapse"
+    MHC_EXPAND = "hyper_expand"
+    QUANTIZE_ACTIVATIONS = "to_fp8"
+    ROUTE = "route"
+    SINKHORN_BACKWARD = "sinkhorn_backward"
+    TOP_K = "top_k"
+
+
+def launch(
+    body: Callable[..., None],
+    name: KernelName,
+    *,
+    outputs: jax.ShapeDtypeStruct | Sequence[jax.ShapeDtypeStruct],
+    blocks: int,
+    warpgroups: int = 1,
+    scratch: Sequence[Allocation] = (),
+    in_pairs: bool = False,
+) -> Callable[..., PyTree]:
+    """Makes a kernel that does all its own synchronisation: Mosaic adds no barrier between its statements.
+
+    Args:
+        body: Runs once in each warpgroup. It receives a reference for each input, then for each output, and then for
+            each member of `scratch`. A pytree of arrays arrives as the same pytree of references.
+        name: What a profile calls the kernel.
+        outputs: The shape and type of each output.
+        blocks: The size of the grid.
+        warpgroups: How many warpgroups of 128 threads a block has. A block of one that uses Mosaic's reductions gets
+            2 KiB of shared memory for them.
+        scratch: Each block's buffers in shared memory, and its barriers. Mosaic rounds each buffer up to a whole KiB.
+        in_pairs: Whether each of the `blocks` is a cluster of two, along `PAIR_AXIS`.
+
+    Returns:
+        A function from the inputs to the outputs.
+    """
+    params = plgpu.CompilerParams(
+        approx_math=True,
+        unsafe_no_auto_barriers=True,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        reduction_scratch_bytes=2048 if warpgroups == 1 else 0,
+    )
+    return plgpu.kernel(
+        body,
+        out_type=outputs,
+        scratch_types=scratch,
+        compiler_params=params,
+        grid=(blocks,),
+        grid_names=("block",),
+        cluster=(2,) if in_pairs else (),
+        cluster_names=(PAIR_AXIS,) if in_pairs else (),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name="warpgroup" if warpgroups > 1 else None,
+        kernel_name=name.value,
+    )
+
+
+def block_index() -> Scalar:
+    """Returns this block's place in the grid."""
+    return lax.axis_index("block")
+
+
+def warpgroup_index() -> Scalar:
+    """Returns this warpgroup's place in a block of several."""
+    return lax.axis_index("warpgroup")

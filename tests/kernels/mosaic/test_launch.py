@@ -1,0 +1,26 @@
+from dsv4_jax.bench import profile
+from pallas_kernels.mosaic.launch import KernelName
+
+OPS = {
+    "ATTENTION": "attention",
+    "BLOCK_SCALED": "linears",
+    "COMPRESSOR": "compressors and window rows",
+    "DEQUANT_GEMM": "experts",
+    "FETCH": "copies from the host",
+    "GEMV_EXPERTS": "experts",
+    "GEMV": "linears",
+    "GROUPED": "experts",
+    "INDEXER": "indexer",
+    "MHC": "hyper-connections",
+    "QUANTIZE": "linears",
+    "ROUTE": "routing",
+    "SINKHORN": "hyper-connections",
+    "TOP_K": "indexer",
+}
+
+
+def test_a_profile_counts_every_kernel_under_its_op():
+    """`launch` takes no other names than these. One that the profile does not know would pass for XLA's."""
+    for kernel in KernelName:
+        want = next(op for start, op in OPS.items() if kernel.name.startswith(start))
+        assert [op for op, starts in profile._OPS.items() if kernel.value.startswith(starts)] == [want]
