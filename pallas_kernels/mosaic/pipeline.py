@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool
 
 from pallas_kernels import target
+from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.types import Ref, Scalar
 
 
@@ -45,7 +46,12 @@ def drain(free: Ref, slots: int, steps: Scalar) -> None:
 
 def release(barrier: Ref) -> None:
     """Arrives at `barrier` after loads from shared memory that a copy may then overwrite."""
-    plgpu.commit_smem()
+    if target.interpreting():
+        plgpu.commit_smem()
+    else:
+        # `commit_smem` is this fence and then a barrier of the warpgroup. That barrier would hold up the main loop,
+        # and is not needed, since each thread arrives by itself after its own fence.
+        ptx.asm("fence.proxy.async.shared::cta;")
     plgpu.barrier_arrive(barrier)
 
 

@@ -3,6 +3,8 @@
 A missing fence corrupts a result so rarely that no run shows it, so these tests read the code that the GPU gets.
 """
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -33,6 +35,8 @@ def operations(jaxpr, outer=None):
     for equation in jaxpr.eqns:
         name = equation.primitive.name.removesuffix("_p")
         references = [outer.get(x, x) for x in equation.invars if is_reference(x)]
+        if name == "inline_mgpu" and ptx_of(equation).endswith("fence.proxy.async.shared::cta;"):
+            name = "commit_smem"
         bodies = list(core.jaxprs_in_params(equation.params))
         if not bodies:
             yield name, references
@@ -43,6 +47,10 @@ def operations(jaxpr, outer=None):
         for body in bodies:
             inner = [x for x in (*body.constvars, *body.invars) if is_reference(x)]
             yield from operations(body, dict(zip(inner, references, strict=False)))
+
+
+def ptx_of(equation):
+    return inspect.getclosurevars(equation.params["mgpu_fn"]).nonlocals["text"]
 
 
 def is_reference(variable):
