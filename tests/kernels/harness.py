@@ -52,8 +52,8 @@ def _on_poisoned_memory(kernel, body, *, out_type, **options):
         outs = jax.tree.map(
             lambda x: jax.new_ref(jnp.full(x.shape, -1, f"int{8 * x.dtype.itemsize}").view(x.dtype)), out_type
         )
-        own = outs if isinstance(outs, list | tuple) else [outs]
-        kernel(lambda *refs: body(*refs[: len(args)], *own, *refs[len(args) :]), out_type=(), **options)(*args)
+        out_refs = outs if isinstance(outs, list | tuple) else [outs]
+        kernel(lambda *refs: body(*refs[: len(args)], *out_refs, *refs[len(args) :]), out_type=(), **options)(*args)
         return jax.tree.map(jax.freeze, outs)
 
     return run

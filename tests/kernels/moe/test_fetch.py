@@ -14,15 +14,15 @@ def stacks(*shapes):
     return [np.random.default_rng(0).integers(-128, 128, (3, *shape), np.int8) for shape in shapes]
 
 
-def check(got, own):
-    for matrices, stack in zip(got, own, strict=True):
+def check(got, on_host):
+    for matrices, stack in zip(got, on_host, strict=True):
         np.testing.assert_array_equal(np.asarray(matrices)[CHOSEN >= 0], stack[CHOSEN[CHOSEN >= 0]])
 
 
 @pytest.mark.kernel
 def test_interpreted():
-    own = stacks((384, 256), (128, 128))
-    check(interpret(fetch.kernel, own, CHOSEN), own)
+    on_host = stacks((384, 256), (128, 128))
+    check(interpret(fetch.kernel, on_host, CHOSEN), on_host)
 
 
 @pytest.mark.kernel
@@ -34,5 +34,5 @@ def test_compiles(capfd, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [fetch.kernel, fetch.golden])
 def test_from_host_memory(function):
-    own = stacks((2048, 2048), (4096, 1024), (3072, 3584), (128, 128))
-    check(jax.jit(function)([to_host(x) for x in own], CHOSEN), own)
+    on_host = stacks((2048, 2048), (4096, 1024), (3072, 3584), (128, 128))
+    check(jax.jit(function)([to_host(x) for x in on_host], CHOSEN), on_host)

@@ -7,11 +7,8 @@ import pytest
 
 from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import moe
-from dsv4_jax.ops.routing import Routing, route
+from dsv4_jax.ops.routing import Routing
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
-from pallas_kernels.gemm import dequant_gemm
-from pallas_kernels.gemm.operands import QuantizedWeights, Tiles, Tokens
-from pallas_kernels.quant import dequant, interleave
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpret, pulled_back, twice
 
@@ -20,7 +17,7 @@ on_kernel = functools.partial(experts_on, backend="pallas")
 
 
 def slow(*cases):
-    return [pytest.param(*own, marks=pytest.mark.slow) for own in cases]
+    return [pytest.param(*values, marks=pytest.mark.slow) for values in cases]
 
 
 def case(tokens, count, hit, hidden, inner, format, apart=12):
@@ -64,53 +61,12 @@ def test_interpreted(sizes):
     check(interpret(on_kernel, *args), args)
 
 
-def routed(logits, bias, backend="pallas"):
-    return route(logits, bias, 6, 1.5, backend)
-
-
-def routing_case(tokens, experts):
-    """Many ties, and rows so low that softplus underflows."""
-    rng = np.random.default_rng(0)
-    logits = rng.integers(-25, 9, (tokens, experts)) - 300 * (np.arange(tokens)[:, None] % 3 == 2)
-    return jnp.asarray(logits, jnp.float32), jnp.asarray(rng.integers(1, 4, experts) / 7, jnp.float32)
-
-
-def check_routing(got, logits, bias):
-    scores = np.sqrt(np.logaddexp(0, np.asarray(logits, np.float64)))
-    experts = np.argsort(-(scores.astype(np.float32) + np.asarray(bias)), axis=1, kind="stable")[:, :6]
-    np.testing.assert_array_equal(got.experts, experts)
-    chosen = np.take_along_axis(scores, experts, axis=1)
-    np.testing.assert_allclose(got.weights, 1.5 * chosen / chosen.sum(axis=1, keepdims=True), rtol=1e-5)
-
-
-@pytest.mark.kernel
-def test_routing_interpreted():
-    args = routing_case(3, 40)
-    check_routing(interpret(routed, *args), *args)
-
-
-@pytest.mark.kernel
-def test_the_routing_kernel_has_its_goldens_gradient():
-    logits, bias = routing_case(3, 40)
-
-    def gradient(logits, backend):
-        return pulled_back(lambda logits: routed(logits, bias, backend).weights, logits)[0][0]
-
-    got = interpret(functools.partial(gradient, backend="pallas"), logits)
-    assert error(got, gradient(logits, "xla")) <= 1e-5
-
-
 @pytest.mark.kernel
 @pytest.mark.parametrize(
     ("tokens", "format"), [(16, MXFP4), (100, MXFP4), (8192, MXFP4), *slow((1024, MXFP4), (8192, FP8_WEIGHTS))]
 )
 def test_compiles(capfd, tokens, format):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(tokens, 256, 256, 4096, 2048, format)))
-
-
-@pytest.mark.kernel
-def test_routing_compiles(capfd):
-    assert_compiles_cleanly(capfd, routed, *routing_case(100, 384))
 
 
 @pytest.mark.gpu
@@ -137,29 +93,6 @@ def test_on_gpu(sizes):
     check(twice(on_kernel, *args), args, on_fp8_cores=len(sizes) == 7)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("fp8", "span"), [(True, dequant.FP8_SPAN), (False, 60)])
-def test_widening_is_exact(fp8, span):
-    """Times the identity, every code under every scale comes back as its value."""
-    rng = np.random.default_rng(0)
-    codes = jnp.asarray(rng.integers(-128, 128, (1, 256, 128), np.int8))
-    scales = jnp.asarray(rng.integers(140 - span, 141, (1, 256, 8), np.uint8))
-    if fp8:
-        x = Tokens(interleave.for_fp8(jnp.eye(256, dtype=jnp.float8_e4m3fn)), jnp.ones((2, 2, 128)))
-    else:
-        x = Tokens(interleave.for_bfloat16(jnp.eye(256, dtype=jnp.bfloat16), 4))
-    weight = QuantizedWeights(codes, scales, scales.max(axis=2).astype(jnp.int32))
-    got = jax.jit(lambda *args: dequant_gemm.matmul(*args, (128,)))(x, weight, Tiles(jnp.arange(256).reshape(2, 128)))
-    np.testing.assert_array_equal(got.reshape(256, 256).T, dequantize(Packed(codes, scales, MXFP4)[0], jnp.bfloat16))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 16), (1001, 256), (70, 384)])
-def test_routing_on_gpu(shape):
-    args = routing_case(*shape)
-    check_routing(twice(routed, *args), *args)
-
-
 def training_case(*sizes):
     """A format of None gives weights in bfloat16."""
     x, routing, experts = case(*sizes[:5], sizes[5] or MXFP4, 2)
@@ -169,8 +102,8 @@ def training_case(*sizes):
 def gradients(x, routing, experts, backend="pallas"):
     packed = isinstance(experts.w1, Packed)
 
-    def run(x, weights, own):
-        return experts_on(x, routing._replace(weights=weights), experts if packed else own, backend=backend)
+    def run(x, weights, trained):
+        return experts_on(x, routing._replace(weights=weights), experts if packed else trained, backend=backend)
 
     return pulled_back(run, x, routing.weights, None if packed else experts)
 

@@ -43,10 +43,10 @@ def case(tokens, heads, width, picked, paged=False, window=128):
 
 
 def check(got, args):
-    out, total = attention.golden(*args)
+    out, lse = attention.golden(*args)
     # Each side rounds the probabilities and the output to bfloat16, by up to 2^-8 each.
     assert error(got[0], out, axis=(1, 2)).max() <= 6e-3
-    np.testing.assert_allclose(got[1], total, atol=1e-4)
+    np.testing.assert_allclose(got[1], lse, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -100,22 +100,22 @@ def rope_attention(q, sources, sink, backend="pallas"):
     return attention.rope_attention(q, sources, sink, rotation, 1e-6, backend)
 
 
-def check_relative(got, args):
-    out, total = rope_attention(*args, "xla")
+def check_rope(got, args):
+    out, lse = rope_attention(*args, "xla")
     assert error(got[0], out, axis=(1, 2)).max() <= 6e-3
     # One value of q in some hundreds rounds to the other bfloat16, and moves a logit by up to 9 · 2^-7 / √512.
-    np.testing.assert_allclose(got[1], total, atol=4e-3)
+    np.testing.assert_allclose(got[1], lse, atol=4e-3)
 
 
 @pytest.mark.kernel
-def test_relative_interpreted():
+def test_rope_interpreted():
     args = case(11, 8, 20, False, window=40)
-    check_relative(interpret(rope_attention, *args), args)
+    check_rope(interpret(rope_attention, *args), args)
 
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("sizes", [(200, 64, 512, True), (200, 8, 512, True), (1, 64, 512, True, True)])
-def test_relative_compiles(capfd, sizes):
+def test_rope_compiles(capfd, sizes):
     assert_compiles_cleanly(capfd, rope_attention, *case(*sizes))
 
 
@@ -123,9 +123,9 @@ def test_relative_compiles(capfd, sizes):
 @pytest.mark.parametrize(
     "sizes", [(1, 64, 512, True, True), (301, 128, 200, True), (1003, 8, 100, False), (77, 24, 70, True)]
 )
-def test_relative_on_gpu(sizes):
+def test_rope_on_gpu(sizes):
     args = case(*sizes)
-    check_relative(twice(rope_attention, *args), args)
+    check_rope(twice(rope_attention, *args), args)
 
 
 @pytest.mark.gpu
@@ -137,16 +137,16 @@ def test_buffers_past_two_gigabytes():
     def repeated(x):
         return jnp.tile(x, (700,) + (1,) * (x.ndim - 1)) if len(x) == 50 else x
 
-    out, total = jax.jit(on_kernel)(*jax.tree.map(repeated, (q, (window, far), sink)))
-    check((out[-50:], total[-50:]), (q, (window, keys), sink))
+    out, lse = jax.jit(on_kernel)(*jax.tree.map(repeated, (q, (window, far), sink)))
+    check((out[-50:], lse[-50:]), (q, (window, keys), sink))
 
 
 def gradients(q, sources, sink, backend="pallas"):
     """Of both results, for q, each source's rows and the sink."""
 
     def run(q, tables, sink):
-        own = tuple(dataclasses.replace(keys, rows=rows) for keys, rows in zip(sources, tables, strict=True))
-        return attention.attention(q, own, sink, backend)
+        with_tables = tuple(dataclasses.replace(keys, rows=rows) for keys, rows in zip(sources, tables, strict=True))
+        return attention.attention(q, with_tables, sink, backend)
 
     return pulled_back(run, q, [keys.rows for keys in sources], sink)[0]
 

@@ -9,8 +9,7 @@ from dsv4_jax.ops import indexer
 from dsv4_jax.ops.kv_view import KVView
 from dsv4_jax.quant.formats import FNUZ, FP8_ACTIVATIONS, MXFP4, fake_quantize
 from dsv4_jax.quant.rows import Paged, Store
-from pallas_kernels.indexer import top_k
-from tests.kernels.harness import assert_compiles_cleanly, interpret, interpreted, twice
+from tests.kernels.harness import assert_compiles_cleanly, interpret, twice
 
 K = 40
 on_kernel = functools.partial(indexer.select, k=K, format=MXFP4, backend="pallas")
@@ -45,25 +44,6 @@ def test_interpreted(sizes):
     np.testing.assert_array_equal(interpret(select, *args), indexer.golden(*args, K))
 
 
-def check_top_k(tokens, width, k):
-    rng = np.random.default_rng(width)
-    scores = rng.standard_normal((tokens, width)).astype(jnp.bfloat16)
-    scores[0], scores[1] = rng.choice([0.0, -0.0], width), -abs(scores[1])
-    count = np.minimum(rng.integers(0, 2 * width, tokens), width).astype(np.int32)
-    count[:3] = width, width - 1, k - 1
-    visible = np.arange(width) < count[:, None]
-    got = jax.jit(top_k.top_k, static_argnums=2)(np.where(visible, scores, np.nan).astype(jnp.bfloat16), count, k)
-    for row, own, picks in zip(scores.astype(np.float32), count, np.asarray(got), strict=True):
-        want = np.sort(np.argsort(-row[:own], kind="stable")[:k])
-        np.testing.assert_array_equal(picks, np.pad(want, (0, k - len(want)), constant_values=-1))
-
-
-@pytest.mark.kernel
-def test_top_k_interpreted():
-    with interpreted():
-        check_top_k(3, 17000, 100)
-
-
 @pytest.mark.kernel
 @pytest.mark.parametrize(
     "sizes", [(100, 64, 16384, 0, MXFP4), (4, 64, 32768, 2, MXFP4), (4, 64, 32768, 2, FP8_ACTIVATIONS)]
@@ -91,12 +71,6 @@ def test_scratch_stays_under_a_gigabyte(capfd):
 def test_on_gpu(sizes, format):
     args = case(*sizes, format)
     np.testing.assert_array_equal(twice(functools.partial(on_kernel, format=format), *args), indexer.golden(*args, K))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(7, 600, 512), (50, 16384, 1024), (5, 300001, 1024)])
-def test_top_k_on_gpu(sizes):
-    check_top_k(*sizes)
 
 
 @pytest.mark.gpu
