@@ -104,6 +104,7 @@ class Model(Module):
 
     @property
     def config(self) -> Config:
+        """The sizes that the model was built with."""
         return self.spec.config
 
     def __call__(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Logits:

@@ -170,5 +170,6 @@ class _Walk:
 
     def _add(self, layer: int | None, op: str, got: Any, want: Any) -> None:
         if isinstance(want, KVView):
-            got, want = got.rows, want.rows
+            got = got.rows
+            want = want.rows
         self.rows.append(OpComparison(layer, op, compare(got, want, **self.tolerance, as_sets=True)))

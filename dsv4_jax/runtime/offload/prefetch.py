@@ -27,7 +27,9 @@ from dsv4_jax.runtime.offload import placement
 
 _MIN_TOKENS_AN_EXPERT = 16
 """With so many on average, hardly any expert is left out."""
-_FORWARD, _BACKWARD = 1, -1
+_FORWARD = 1
+_BACKWARD = -1
+"""The direction of a pass: what takes a block's number to that of the next."""
 
 
 class ExpertPrefetcher:
