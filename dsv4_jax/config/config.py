@@ -211,6 +211,8 @@ class Config:
             value = getattr(self, name)
             if field.type is int:
                 self._set(name, _checks.integer(name, value, 0 if name in _MAY_BE_ZERO else 1, 2**31 - 1))
+            elif field.type is bool:
+                _checks.one_of(name, value, [False, True])
             elif field.type is float:
                 self._set(name, _checks.number(name, value))
                 if value == 0 and name not in _MAY_BE_ZERO:
@@ -227,7 +229,6 @@ class Config:
             self._set("eos_token_id", _checks.integer("eos_token_id", eos, 0, last))
 
     def _check_index_reuse(self) -> None:
-        _checks.one_of("use_index_cache", self.use_index_cache, [False, True])
         pattern = self.index_topk_pattern
         if isinstance(pattern, list | tuple):
             self._set("index_topk_pattern", "".join(str(letter)[:1] for letter in pattern))

@@ -49,7 +49,7 @@ class AttentionSpec:
     has_indexer: bool
     """Whether attention takes the top k compressed rows. If not, it takes all."""
     reuses_topk: bool = False
-    """Whether the top k are those of the latest indexer that ran, and the layer's own is skipped."""
+    """Whether the top k are those of the latest indexer that ran at this ratio, and the layer's own is skipped."""
 
     @property
     def compression(self) -> Compression | None:
@@ -82,10 +82,10 @@ def attention_spec(ratio: int) -> AttentionSpec:
 
 def layer_specs(config: Config) -> list[LayerSpec]:
     """The specs of the backbone's layers, and then those of the MTP layers."""
-    reusing = reusing_layers(config)
-    specs = []
+    specs: list[LayerSpec] = []
     for index, ratio in enumerate(config.compress_ratios):
-        attention = dataclasses.replace(attention_spec(ratio), reuses_topk=index in reusing)
+        attention = attention_spec(ratio)
+        attention = dataclasses.replace(attention, reuses_topk=_reuses_topk(config, attention, earlier=specs))
         router = "hash" if index < config.num_hash_layers else "score"
         specs.append(LayerSpec(attention, router))
     return specs
@@ -98,11 +98,16 @@ def compressions(config: Config) -> list[Compression]:
 
 
 def reusing_layers(config: Config) -> list[int]:
-    """The layers that skip their indexer under `use_index_cache`. The first with an indexer never does."""
-    if not config.use_index_cache:
-        return []
-    backbone = config.compress_ratios[: config.num_hidden_layers]
-    indexed = [index for index, ratio in enumerate(backbone) if attention_spec(ratio).has_indexer]
+    """The layers that skip their indexer under `use_index_cache`."""
+    return [index for index, layer in enumerate(layer_specs(config)) if layer.attention.reuses_topk]
+
+
+def _reuses_topk(config: Config, attention: AttentionSpec, earlier: list[LayerSpec]) -> bool:
+    """Picks number a layer's groups, so only layers of one ratio share them. The first of those makes its own."""
+    index = len(earlier)
+    if not config.use_index_cache or not attention.has_indexer or index >= config.num_hidden_layers:
+        return False
+    num_before = sum(layer.attention.has_indexer and layer.attention.ratio == attention.ratio for layer in earlier)
     if config.index_topk_pattern is not None:
-        return [index for index in indexed[1:] if config.index_topk_pattern[index : index + 1] == "S"]
-    return [index for number, index in enumerate(indexed) if number % config.index_topk_freq]
+        return num_before > 0 and config.index_topk_pattern[index : index + 1] == "S"
+    return num_before % config.index_topk_freq != 0

@@ -89,7 +89,7 @@ def unsupported_reason(q: Heads, sources: tuple[KVView, ...], sink: Sink) -> str
             f"not {heads} of width {head_dim}"
         )
     rows = max(len(table.store if isinstance(table, Paged) else table) for table in tables)
-    if heads <= 32 and rows >= 2**23:  # Tokens then share a tile, and keep a mask in the top bits of the rows' numbers.
+    if heads <= 32 and rows >= 2**23:  # Tokens then share a tile, and keep a mask in the low bits of the rows' numbers.
         return f"with {heads} heads the kernel takes fewer than 2^23 rows, not {rows}"
     return None
 

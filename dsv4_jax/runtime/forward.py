@@ -75,21 +75,23 @@ def forward(
     run_block = _block_program(stack.mesh, remat, donate)
 
     residual = Residual(stack.first_streams(tokens, streams))
-    latest_topk_indices = None
+    topk_indices_by_ratio: dict[int, Sequence[TopKIndices]] = {}
     new_kv_states = []
     summaries = []
     state_updates: StateUpdates = {}
     for index, (path, block) in enumerate(stack.blocks.items()):
+        attention = block.layer_spec.attention
         inputs = _TokenInputs(
             residual,
             tokens,
             sub_batches,
-            topk_indices=latest_topk_indices if block.layer_spec.attention.reuses_topk else None,
+            topk_indices=topk_indices_by_ratio.get(attention.ratio) if attention.reuses_topk else None,
             hook=per_layer[index] if per_layer else None,
         )
         by_token, by_layer = prefetcher.run(run_block, block, inputs, kv_states[index] if kv_states else None)
         residual = by_token.residual
-        latest_topk_indices = by_token.topk_indices or latest_topk_indices
+        if by_token.topk_indices:
+            topk_indices_by_ratio[attention.ratio] = by_token.topk_indices
         if by_layer.kv_state is not None:
             new_kv_states.append(by_layer.kv_state)
         summaries.append(by_layer.summary)

@@ -12,6 +12,15 @@ Warps: a slot passes from warpgroup to warpgroup.
     probabilities P, and the factor by which the output so far must be rescaled. Each PV warpgroup accumulates 256
     columns of the output. The slot that the queries have left carries the previous item's output back to memory, with
     1 / row_sum as its factor. So one more slot, an empty one, follows a block's last item.
+
+        barrier      who arrives   who waits   what it says
+        full         producer      softmax     the slot has its queries, or its tile's entries and dequantized rows
+        landed       cp.async      softmax     the gathered rows have arrived, which `full` does not say
+        scored       softmax       PV          P and the factors are written
+        free         PV            producer    the slot may be filled again
+        probs_free   PV            softmax     one of the two buffers of P may be written again
+
+    A tile is marked as scored only once the next tile's QKᵀ is under way, so that its PV runs beside the next softmax.
 Budget: 226 KiB of shared memory: 192 for the ring, 16 for the queries' last 128 columns, 16 for two tiles of P, and 2
     for the factors and entries. The softmax warpgroup has 160 registers a thread, of which 96 hold the queries' other
     384 columns and 32 the logits. A PV warpgroup has 160, with 128 for the output. The producer has 32.

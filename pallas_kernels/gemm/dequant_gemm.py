@@ -1,18 +1,20 @@
 """Multiplies tiles of gathered tokens by FP4 or FP8 weights, which stream from memory as they are stored.
 
 The weights are wgmma's left operand, dequantized in registers, and the tokens its right one. So a tile may have any
-multiple of 16 tokens up to 128, and a short tile wastes nothing. The tokens' type decides the arithmetic: bfloat16
-suits any weights, and FP8 suits FP4 weights whose scales are within `dequant.FP8_SPAN`.
+multiple of 16 tokens up to 128, and is computed at the least of the compiled `sizes` that holds it. The tokens' type
+decides the arithmetic: bfloat16 suits any weights, and FP8 suits FP4 weights whose scales are within
+`dequant.FP8_SPAN`.
 
 Tiling: a persistent block takes item after item. An item is one tile of tokens against two parts of 128 rows of
     weights: 256 neighbouring outputs, or for a SwiGLU the same 128 outputs of w1 and of w3. The sum over the inputs
     goes in stages of 128 bytes of each row, and the tokens follow in steps of 128 or 256 inputs.
 Warps: warpgroup 2 is the producer. It fills one ring with stages of weights by TMA, and another with steps of tokens
     by `gather`. Warpgroups 0 and 1 are consumers, and each takes 64 rows of both parts. A consumer dequantizes its next
-    operand while the tensor cores multiply the last. It then transposes its results through `staging`, and they leave
-    by TMA. After a SwiGLU the consumers first meet, since a token's FP8 scale covers the outputs of both.
+    operand while the tensor cores multiply the last, except in FP8 above 112 tokens, where the registers do not
+    suffice. It then transposes its results through `staging`, and they leave by TMA. After a SwiGLU the consumers first
+    meet, since a token's FP8 scale covers the outputs of both. In FP8, `x_full` says that the tokens' scales are there.
 
-        producer ── weights_full, x_landed ──> consumers ── weights_free, x_free ──> producer
+        producer ── weights_full, x_landed, x_full ──> consumers ── weights_free, x_free ──> producer
 
 Budget: a consumer has 240 registers a thread, of which as many as the tile has tokens hold its two sums, and in FP8
     half as many again hold one product. The producer has 24. With FP4 weights, shared memory is in KiB:

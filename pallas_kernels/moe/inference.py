@@ -28,7 +28,7 @@ class _ScaleRange(NamedTuple):
 def routed_experts(
     x: BFloat16[Array, "t d"],
     rounded: Callable[[Array], Array],
-    topk_indices: Int32[Array, "t k"],
+    topk_ids: Int32[Array, "t k"],
     topk_weights: Float32[Array, "t k"],
     weights: Sequence[QuantizedWeights],
     limit: float,
@@ -38,7 +38,7 @@ def routed_experts(
     Args:
         x: The tokens.
         rounded: Rounds `x` to FP8 and keeps it in bfloat16. It is plain JAX, so that XLA fuses it with its neighbours.
-        topk_indices: Each token's experts, of which -1 is none.
+        topk_ids: Each token's experts, of which -1 is none.
         topk_weights: Their routing weights.
         weights: The stacks of w1, w3 and w2.
         limit: The SwiGLU's clamp, or 0 for none.
@@ -46,13 +46,13 @@ def routed_experts(
     Returns:
         Σ w2(topk_weight · swiglu(w1 x, w3 x)) over each token's experts.
     """
-    if topk_indices.size <= FEW_PAIRS:
-        return _few_pairs(x, topk_indices, topk_weights, weights, limit)
+    if topk_ids.size <= FEW_PAIRS:
+        return _few_pairs(x, topk_ids, topk_weights, weights, limit)
     experts = len(weights[0].codes)
     bits = weights[0].bits
-    sizes = tile_sizes(topk_indices.size, experts)
+    sizes = tile_sizes(topk_ids.size, experts)
     capacity = sizes[-1]
-    slots = schedule(topk_indices, experts, capacity)
+    slots = schedule(topk_ids, experts, capacity)
 
     def run(x: Tokens, weights: Sequence[QuantizedWeights], sizes: tuple[int, ...]) -> Array:
         w1, w3, w2 = weights
@@ -87,17 +87,17 @@ def routed_experts(
 
 def _few_pairs(
     x: BFloat16[Array, "t d"],
-    topk_indices: Int32[Array, "t k"],
+    topk_ids: Int32[Array, "t k"],
     topk_weights: Float32[Array, "t k"],
     weights: Sequence[QuantizedWeights],
     limit: float,
 ) -> Float32[Array, "t d"]:
     w1, w3, w2 = weights
-    picked = schedule_few(topk_indices)
+    picked = schedule_few(topk_ids)
     weighted = picked._replace(topk_weights=topk_weights.ravel())
     hidden = gemv.matmul(x, [w1, w3], weighted, quantize_input=True, swiglu_limit=limit)
-    y = gemv.matmul(hidden, [w2], picked, quantize_input=True).reshape(*topk_indices.shape, -1)
-    return jnp.where(topk_indices[..., None] >= 0, y.astype(jnp.float32), 0).sum(axis=1)
+    y = gemv.matmul(hidden, [w2], picked, quantize_input=True).reshape(*topk_ids.shape, -1)
+    return jnp.where(topk_ids[..., None] >= 0, y.astype(jnp.float32), 0).sum(axis=1)
 
 
 def _scale_range(weight: QuantizedWeights) -> _ScaleRange:

@@ -49,7 +49,7 @@ def route(
     """
     tokens, experts = logits.shape
 
-    def body(all_logits: Ref, bias: Ref, topk_indices: Ref, topk_weights: Ref) -> None:
+    def body(all_logits: Ref, bias: Ref, topk_ids: Ref, topk_weights: Ref) -> None:
         thread = vectors.iota(128)
         token = 4 * block_index() + (thread >> 5)
         ids = [first + (thread & 31) for first in range(0, experts, 32)]
@@ -80,7 +80,7 @@ def route(
         factor = route_scale / weight_sum
         for rank, expert, weight in zip(ranks, ids, weights, strict=True):
             place = jnp.where((rank >= 0) & (token < tokens), token * k + rank, -1)
-            vectors.store_at(topk_indices, place, expert)
+            vectors.store_at(topk_ids, place, expert)
             vectors.store_at(topk_weights, place, weight * factor)
 
     outputs = [jax.ShapeDtypeStruct((tokens, k), jnp.int32), jax.ShapeDtypeStruct((tokens, k), jnp.float32)]

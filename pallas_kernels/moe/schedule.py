@@ -71,22 +71,22 @@ def tile_sizes(pairs: int, experts: int) -> tuple[int, ...]:
     return (32, 64, 96, 112, 128)
 
 
-def schedule_few(topk_indices: Int32[Array, "t k"]) -> gemv.Picked:
+def schedule_few(topk_ids: Int32[Array, "t k"]) -> gemv.Picked:
     """Schedules a few pairs for `gemv`, by comparing all with all.
 
     Each pair has a tile. Every eighth pair of an expert fills its tile with itself and the expert's next seven, and the
     other pairs' tiles are skipped.
 
     Args:
-        topk_indices: Each token's experts, of which -1 is none.
+        topk_ids: Each token's experts, of which -1 is none.
 
     Returns:
         Each tile's pairs and expert.
     """
-    expert = topk_indices.ravel()
-    pairs = np.arange(topk_indices.size, dtype=np.int32)
+    expert = topk_ids.ravel()
+    pairs = np.arange(topk_ids.size, dtype=np.int32)
     places = np.arange(gemv.GROUP)
-    if len(topk_indices) == 1:  # One token's experts all differ.
+    if len(topk_ids) == 1:  # One token's experts all differ.
         return gemv.Picked(jnp.asarray(np.where(places == 0, pairs[:, None], -1)), expert)
     same_expert = expert[:, None] == expert
     rank = jnp.tril(same_expert, -1).sum(axis=1)
@@ -95,19 +95,19 @@ def schedule_few(topk_indices: Int32[Array, "t k"]) -> gemv.Picked:
     return gemv.Picked(rows, jnp.where(rank % gemv.GROUP == 0, expert, -1))
 
 
-def schedule(topk_indices: Int32[Array, "t k"], experts: int, capacity: int) -> Schedule:
+def schedule(topk_ids: Int32[Array, "t k"], experts: int, capacity: int) -> Schedule:
     """Cuts each expert's pairs into tiles of even size, by counting and not by sorting.
 
     Args:
-        topk_indices: Each token's experts, of which -1 is none.
+        topk_ids: Each token's experts, of which -1 is none.
         experts: How many experts there are.
         capacity: The most pairs in a tile, a multiple of 16.
 
     Returns:
         The schedule, whose shapes do not depend on the routing.
     """
-    pair_expert = topk_indices.ravel()
-    pairs = topk_indices.size
+    pair_expert = topk_ids.ravel()
+    pairs = topk_ids.size
     expert_ids = jnp.arange(experts)
 
     # A pair's rank is how many earlier pairs have its expert: those of its own run, and those of the runs before.
@@ -142,6 +142,6 @@ def schedule(topk_indices: Int32[Array, "t k"], experts: int, capacity: int) -> 
         size=size,
         first_tile=first_tile,
         tile_count=tile_count,
-        slot=slot.reshape(topk_indices.shape),
+        slot=slot.reshape(topk_ids.shape),
         pair=pair.reshape(tiles, capacity),
     )

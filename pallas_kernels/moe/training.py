@@ -52,7 +52,7 @@ class _Gathered(NamedTuple):
 
 def forward(
     x: BFloat16[Array, "t d"],
-    topk_indices: Int32[Array, "t k"],
+    topk_ids: Int32[Array, "t k"],
     topk_weights: Float32[Array, "t k"],
     weights: Sequence[Weights],
     hidden: Activation,
@@ -61,7 +61,7 @@ def forward(
 
     Args:
         x: The tokens, already rounded if the numerics ask for it.
-        topk_indices: Each token's experts, of which -1 is none.
+        topk_ids: Each token's experts, of which -1 is none.
         topk_weights: Their routing weights.
         weights: The stacks of w1, w3 and w2.
         hidden: The activation, in plain JAX.
@@ -72,9 +72,9 @@ def forward(
     w1, w3, w2 = weights
     if isinstance(w1, QuantizedWeights):
         experts = len(w1.codes)
-        slots = schedule(topk_indices, experts, tile_sizes(topk_indices.size, experts)[-1])
+        slots = schedule(topk_ids, experts, tile_sizes(topk_ids.size, experts)[-1])
     else:
-        slots = schedule(topk_indices, len(w1), grouped_gemm.CAPACITY)
+        slots = schedule(topk_ids, len(w1), grouped_gemm.CAPACITY)
     gate = _by_pair(_product(x, w1, slots), slots)
     up = _by_pair(_product(x, w3, slots), slots)
     activated = lax.optimization_barrier(hidden(gate, up, topk_weights))  # Else XLA stores it in float32.

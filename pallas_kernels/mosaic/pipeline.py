@@ -1,7 +1,7 @@
 """Rings of slots in shared memory, which a producer warpgroup fills and consumer warpgroups empty.
 
 Each slot has two barriers. The producer's copies complete `full`, and the consumers arrive at `free`. Step s of a ring
-uses slot s % slots:
+uses slot s % slots. A ring that `gather` fills has a third barrier, `landed`, for the rows that cp.async brings.
 
     producer:  acquire(free) ── copy ──> full
     consumer:  wait(full) ── read ── release(free)

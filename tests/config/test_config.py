@@ -192,3 +192,9 @@ def test_a_key_with_two_values_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"sliding_window": 8, ' + json.dumps(HUB)[1:])
     with pytest.raises(ValueError, match="sliding_window is given twice, as 8 and as 64"):
         Config.read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["use_index_cache", "dspark"])
+def test_a_switch_that_is_given_as_text_is_refused(name):
+    with pytest.raises(ValueError, match=name):
+        dataclasses.replace(Config.preset("tiny"), **{name: "false"})

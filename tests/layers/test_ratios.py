@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
+from dsv4_jax.config import layer_spec
 from dsv4_jax.config.config import bundled
 from pallas_kernels import target
 from tests.helpers import assert_same_logits, error, random_tokens
@@ -83,6 +84,19 @@ def test_both_compressors_train():
     assert losses == sorted(losses, reverse=True) and losses[-1] < 0.9 * losses[0]
     for before, after in zip(model().layers, state.model.layers, strict=True):
         assert error(after.attn.compressor.ape[...], before.attn.compressor.ape[...]) > 1e-3
+
+
+def test_an_indexer_at_another_ratio_shares_picks_only_with_its_own_kind(monkeypatch):
+    released = layer_spec.attention_spec
+    monkeypatch.setattr(layer_spec, "attention_spec", lambda ratio: dataclasses.replace(released(4), ratio=ratio))
+    config = dataclasses.replace(
+        CONFIG, num_hidden_layers=4, compress_ratios=(4, 8, 4, 8), use_index_cache=True, index_topk_freq=2
+    )
+    variant = jax.jit(lambda: dsv4.Model(config, rngs=nnx.Rngs(0), numerics="exact"))()
+    logits, seen = dsv4.inspect(variant, TOKENS[0], ["picks"])
+    picks = [seen[layer]["picks"].tolist() for layer in range(4)]
+    assert picks[0] == picks[2] != picks[1] == picks[3]
+    assert_same_logits(in_chunks(variant, (37, 40, 3, 40, 40)), logits)
 
 
 def test_explain_says_that_goldens_serve_their_compressors():
