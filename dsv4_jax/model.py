@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float32
 from numpy.typing import ArrayLike
 
-from dsv4_jax import _checks, _device
+from dsv4_jax import _checks, _device, _progress
 from dsv4_jax.cache import kv_cache
 from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.config.config import Config
@@ -37,8 +37,13 @@ from dsv4_jax.runtime.offload import placement
 from dsv4_jax.runtime.stack import Stack
 from dsv4_jax.runtime.token_sharding import pad_to_mesh, sharded_packed_metadata
 from dsv4_jax.runtime.tokens import check_vocabulary, checked_sequences, next_tokens, sanitize_tokens
+from dsv4_jax.startup import compiled
 
 Logits = Float32[Array, "b s vocab"]
+
+# Every use of a model imports this module first.
+compiled.cache_by_default()
+_progress.show_compilations()
 
 
 class Model(Module):
@@ -95,7 +100,11 @@ class Model(Module):
         head_spec = dataclasses.replace(spec, backend="xla") if mesh else spec  # XLA itself splits the head's product.
         self.spec = spec
         self.embed = placed("embed", Dense(spec, config.vocab_size, config.hidden_size, rngs, std=1))
-        self.layers = nnx.List([placed_block(i, _make_block(spec, layer, rngs)) for i, layer in layers[:depth]])
+        self.layers = nnx.List()
+        with _progress.task("Making the model", depth, "layers") as task:
+            for index, layer in layers[:depth]:
+                self.layers.append(placed_block(index, _make_block(spec, layer, rngs)))
+                task.advance()
         self.hc_head = placed("hc_head", HyperHead(spec, rngs))
         self.norm = placed("norm", Norm(spec, config.hidden_size))
         self.head = placed("head", Dense(head_spec, config.vocab_size, config.hidden_size, rngs))

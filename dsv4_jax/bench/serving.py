@@ -31,12 +31,12 @@ _UNSEEN_SOURCES = ("copy.py", "asyncio/locks.py", "_py_abc.py")
 
 @contextlib.contextmanager
 def compilations() -> Iterator[list[str]]:
-    """Yields a list that gains an entry for each program that XLA compiles inside the `with`."""
+    """Yields a list that gains the name of each program that XLA compiles inside the `with`."""
     events = []
 
-    def listen(event: str, *_: Any, **__: Any) -> None:
+    def listen(event: str, *_: Any, **details: Any) -> None:
         if event.endswith("backend_compile_duration"):
-            events.append(event)
+            events.append(details["fun_name"])
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

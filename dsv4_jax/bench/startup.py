@@ -1,4 +1,7 @@
-"""How long a model takes to load and to compile. Run as a module, this is the process that `compiling` times."""
+"""How long a user waits for a first result. Each benchmark times whole processes, with an empty cache and a full one.
+
+Run as a module, this is the process of the benchmarks that no `dsv4` command stands for.
+"""
 
 import json
 import os
@@ -6,87 +9,86 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
+from flax import nnx
 
 from dsv4_jax import _garbage
 from dsv4_jax.bench.measure import Results
-from dsv4_jax.checkpoint.load import load
-from dsv4_jax.checkpoint.save import save
 from dsv4_jax.config.config import Config
 from dsv4_jax.inference import step
 from dsv4_jax.inference.plan import Plan
 from dsv4_jax.model import Model
 from dsv4_jax.planning.job import Job
+from dsv4_jax.startup import lowered
+from dsv4_jax.startup.store import SIZE_VARIABLE
+from dsv4_jax.training.lora import add_lora
+from dsv4_jax.training.step import TrainState
 
-_READ_BUFFER_BYTES = 1 << 26
 _COMPILED_MAX_LEN = 8192
+_LORA_LAYERS = 4
+_LORA_RANK = 16
+_LORA_TOKENS = 32768
+_CACHE_SETTINGS = (SIZE_VARIABLE, "JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE")
 
 
-def loading(model: Model) -> Results:
-    """Saves a model, and times `load` beside one thread that only reads the same files.
+def command(*arguments: str) -> Results:
+    """Times `dsv4` with these arguments.
 
     Returns:
-        The seconds of each, from the disk and from the page cache, and the files' `bytes`.
+        The `process_seconds` of the `first` run and of the `second`.
     """
-    results: Results = {}
-    buffer = bytearray(_READ_BUFFER_BYTES)
-    with tempfile.TemporaryDirectory() as folder:
-        save(model, folder)
-        shards = list(Path(folder).glob("*.safetensors"))
-        calls: dict[str, Callable[[], Any]] = {
-            "read": lambda: _read_through(shards, buffer),
-            "load": lambda: jax.block_until_ready(load(folder)),
-        }
-        for origin in ("disk", "page_cache"):
-            for name, call in calls.items():
-                if origin == "disk":
-                    _drop_from_page_cache(shards)
-                start = time.perf_counter()
-                call()
-                results[f"{name}_from_{origin}_seconds"] = round(time.perf_counter() - start, 2)
-        results["bytes"] = sum(shard.stat().st_size for shard in shards)
-    return results
-
-
-def _read_through(files: Sequence[Path], buffer: bytearray) -> None:
-    for file in files:
-        with file.open("rb", buffering=0) as stream:
-            while stream.readinto(buffer):
-                pass
-
-
-def _drop_from_page_cache(files: Sequence[Path]) -> None:
-    for file in files:
-        with file.open("rb") as stream:
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return _run_twice(["-m", "dsv4_jax", *arguments], parse=lambda _: {})
 
 
 def compiling(config: Config) -> Results:
-    """Times two new processes in turn, each from its start until it has the decode step. They share a new cache.
+    """Times a process from its start until it has the decode step of all layers, as `dsv4 generate` gets it.
 
     Returns:
         For the `first` and the `second`, the seconds of the whole process, of lowering, and of compiling.
     """
-    results = {}
+    return _run_this_module("compiling", config)
+
+
+def first_lora_step(config: Config) -> Results:
+    """Times a process that draws four random layers, adds adapters, and takes one step on a row of 32,768 tokens.
+
+    Returns:
+        For the `first` and the `second`, the seconds of the whole process and those of the step.
+    """
+    return _run_this_module("lora", config.first_layers(min(_LORA_LAYERS, config.num_hidden_layers)))
+
+
+def _run_this_module(job: str, config: Config) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         config_file = Path(folder, "config.json")
         config_file.write_text(config._to_json())
-        command = [sys.executable, "-m", __name__, config_file]
-        # This process holds the GPU too, so the new ones must not reserve its memory.
-        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return _run_twice(["-m", __name__, job, str(config_file)], parse=json.loads)
+
+
+def _run_twice(arguments: list[str], parse: Callable[[bytes], Results]) -> Results:
+    """Runs Python twice with the default cache, in a new folder. `parse` takes further results from its output."""
+    results = {}
+    with tempfile.TemporaryDirectory() as caches:
+        env = {name: value for name, value in os.environ.items() if name not in _CACHE_SETTINGS}
+        env["XDG_CACHE_HOME"] = caches
+        env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process may hold some of the GPU's memory too.
         for name in ("first", "second"):
             start = time.perf_counter()
-            output = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
-            results[name] = {"process_seconds": round(time.perf_counter() - start, 1), **json.loads(output)}
+            process = subprocess.run([sys.executable, *arguments], env=env, stdout=subprocess.PIPE)
+            seconds = time.perf_counter() - start
+            if process.returncode:
+                raise ValueError(f"the process that was timed failed with status {process.returncode}")
+            results[name] = {"process_seconds": round(seconds, 2), **parse(process.stdout)}
     return results
 
 
 def _time_compilation(config: Config) -> Results:
     """Compiles the decode step of one request, from shapes alone."""
+    lowered.enable()
     job = Job(config, {}, "generate", batch=1, length=min(_COMPILED_MAX_LEN, config.max_position_embeddings))
     model = job.model()
     weights, structure = jax.tree.flatten(model)
@@ -94,13 +96,25 @@ def _time_compilation(config: Config) -> Results:
     plan = Plan.empty(job.engine, rows=1, tokens=0)
 
     start = time.perf_counter()
-    lowered = step.program_for(plan).lower(structure, job.engine, weights, state, plan)
+    program = step.program_for(plan).lower(structure, job.engine, weights, state, plan)
     lowered_at = time.perf_counter()
-    lowered.compile()
+    program.compile()
     compiled_at = time.perf_counter()
     return {"lower_seconds": round(lowered_at - start, 1), "compile_seconds": round(compiled_at - lowered_at, 1)}
 
 
+def _time_lora_step(config: Config) -> Results:
+    state = TrainState.create(add_lora(Model(config, rngs=nnx.Rngs(0)), _LORA_RANK, rngs=nnx.Rngs(0)))
+    length = min(_LORA_TOKENS, config.max_position_embeddings)
+    tokens = np.random.default_rng(0).integers(2, config.vocab_size, (1, length), np.int32)
+    start = time.perf_counter()
+    _, metrics = state.advance(tokens)
+    if metrics["skipped"]:
+        raise ValueError("the step is not finite")
+    return {"step_seconds": round(time.perf_counter() - start, 1)}
+
+
 if __name__ == "__main__":
-    _garbage.collect_rarely()  # As `dsv4 generate` does.
-    print(json.dumps(_time_compilation(Config.read(sys.argv[1]))))
+    _garbage.collect_rarely()  # As the `dsv4` command does.
+    time_job = {"compiling": _time_compilation, "lora": _time_lora_step}[sys.argv[1]]
+    print(json.dumps(time_job(Config.read(sys.argv[2]))))

@@ -11,6 +11,7 @@ from dsv4_jax.bench import (
     indexer,
     latency,
     linear,
+    loading,
     mhc,
     moe,
     serving,
@@ -75,9 +76,16 @@ MODEL_BENCHMARKS = {
     "long_prompts": ModelBenchmark(latency.long_prompts, layers=4),
     "whole_generation": ModelBenchmark(whole.generation, makes_its_own_model=True, profiled=True),
     "whole_lora": ModelBenchmark(whole.lora, makes_its_own_model=True, profiled=True),
-    "loading": ModelBenchmark(startup.loading, layers=2),
+    "loading": ModelBenchmark(loading.loading, layers=2),
     "compiling": ModelBenchmark(startup.compiling, makes_its_own_model=True),
+    "start_lora": ModelBenchmark(startup.first_lora_step, makes_its_own_model=True),
     "engine": ModelBenchmark(serving.many_requests, layers=4),
     "speculation": ModelBenchmark(serving.speculation, checkpoint="demo"),
     "neighbours": ModelBenchmark(batch_invariance.neighbours, layers=1),
 }
+
+COMMAND_BENCHMARKS = {
+    "start_help": ("--help",),
+    "start_generate": ("generate", "def main(", "-n", "64"),
+}
+"""The arguments of the `dsv4` commands that are timed whole. These run on any device."""

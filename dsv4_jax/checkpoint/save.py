@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dsv4_jax import _checks
+from dsv4_jax import _checks, _progress
 from dsv4_jax.checkpoint import atomic, files, names, shards
 from dsv4_jax.checkpoint.dspark import Drafter
 from dsv4_jax.checkpoint.load import LoadedFiles
@@ -60,7 +60,7 @@ def save(model: Model, folder: str | os.PathLike[str], *, keep_drafter: bool = T
     origin = model._files.drafter if keep_drafter and isinstance(model._files, LoadedFiles) else None
     mesh = model.spec.mesh
 
-    with contextlib.ExitStack() as stack:
+    with _progress.task("Saving the model"), contextlib.ExitStack() as stack:
         staging = None
         drafter = None
         with writing(mesh) as is_writer:

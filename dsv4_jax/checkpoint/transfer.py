@@ -11,10 +11,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from dsv4_jax import _device
+from dsv4_jax import _device, _progress
 from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.names import Path
 from dsv4_jax.checkpoint.shards import Entry
@@ -46,14 +44,12 @@ def fill(model: Model, entries: Mapping[Path, list[Entry]], offloaded: Collectio
     linears = dict(names.linears(model))
     offloaded_ids = {id(variable) for variable in offloaded}
     on_host = {path for path, variable in variables.items() if id(variable) in offloaded_ids}
-    console = Console(stderr=True)
-    columns = "Loading", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    total_bytes = sum(entry.size for stack in entries.values() for entry in stack)
     with (
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        _progress.task("Loading", total_bytes, "bytes") as task,
         concurrent.futures.ThreadPoolExecutor(THREADS) as pool,
     ):
-        task = progress.add_task("", total=sum(entry.size for stack in entries.values() for entry in stack))
-        reader = _Reader(model, entries, on_host, functools.partial(progress.advance, task))
+        reader = _Reader(model, entries, on_host, task.advance)
         for (path, variable), value in zip(variables.items(), pool.map(reader.read, variables), strict=True):
             dtype = variable.get_value().dtype
             linear = linears.get(path[:-1])

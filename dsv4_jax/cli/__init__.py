@@ -1,14 +1,24 @@
 """Private: the `dsv4` command."""
 
+import importlib
 import sys
+from collections.abc import Collection
 from typing import Any
 
-import jax
 import typer
 import typer.core
 
 from dsv4_jax import _garbage
-from dsv4_jax.cli import bench, generate, inspect, plan, score, train
+
+COMMANDS = {
+    "generate": "Continue a prompt, and print the new text. The default model is the demo, which writes Python.",
+    "score": "Print the perplexity of a text, and its bits a byte.",
+    "train": "Train from scratch, fine-tune, or fit LoRA adapters; and export the result.",
+    "inspect": "Describe a checkpoint from its headers, and say which kernel each op takes on this machine.",
+    "plan": "Say how much memory each GPU needs for a job, and whether it fits. It allocates nothing.",
+    "bench": "Check kernels against their goldens and time both, or time a whole model or a whole command.",
+}
+"""Each is the function of that name in the module of that name."""
 
 # Some versions of Typer use Click's class and some their own copy of it, and none exports it.
 _UsageError: Any = typer.BadParameter.__base__
@@ -36,16 +46,22 @@ class _Group(typer.core.TyperGroup):
         return _without_type_of_flags(super().get_params(ctx))
 
 
-app = typer.Typer(cls=_Group, help="DeepSeek-V4 in JAX.", add_completion=False, pretty_exceptions_enable=False)
-for command in (generate.generate, score.score, train.train, inspect.inspect, plan.plan, bench.bench):
-    app.command(cls=_Command)(command)
+def make_app(runnable: Collection[str] = COMMANDS) -> typer.Typer:
+    """The command line. Commands that are not `runnable` are only listed, since importing one takes seconds."""
+    app = typer.Typer(cls=_Group, help="DeepSeek-V4 in JAX.", add_completion=False, pretty_exceptions_enable=False)
+    for name, summary in COMMANDS.items():
+        function = getattr(importlib.import_module(f"{__name__}.{name}"), name) if name in runnable else lambda: None
+        app.command(name, cls=_Command, help=summary)(function)
+    return app
 
 
 def main() -> None:
     """Runs the command line. A failure that lies in the user's input or environment is one line on standard error."""
     _garbage.collect_rarely()
+    arguments = sys.argv[1:] or ["--help"]
+    command = next((word for word in arguments if not word.startswith("-")), None)
     try:
-        status = app(None if sys.argv[1:] else ["--help"], prog_name="dsv4", standalone_mode=False)
+        status = make_app(runnable=[command] if command else [])(arguments, prog_name="dsv4", standalone_mode=False)
     except _UsageError as error:
         print(_one_line(error.format_message()), file=sys.stderr)
         status = _USAGE_STATUS
@@ -57,7 +73,7 @@ def main() -> None:
         status = _one_line(f"the host is out of memory. {error}")
     except RuntimeError as error:
         # Any other such error is a bug, and its traceback is wanted.
-        is_out_of_memory = isinstance(error, jax.errors.JaxRuntimeError) and _OUT_OF_MEMORY in str(error)
+        is_out_of_memory = type(error).__name__ == "JaxRuntimeError" and _OUT_OF_MEMORY in str(error)
         if not is_out_of_memory and not str(error).startswith(_BACKEND_FAILURE):
             raise
         status = _one_line(str(error).splitlines()[0])

@@ -13,14 +13,16 @@ from rich.table import Table
 import dsv4_jax as dsv4
 from dsv4_jax import _checks, _device
 from dsv4_jax.bench import profile as profiles
+from dsv4_jax.bench import startup
 from dsv4_jax.bench.measure import Profiler, Results, measure
-from dsv4_jax.bench.workloads import MODEL_BENCHMARKS, WORKLOADS
+from dsv4_jax.bench.workloads import COMMAND_BENCHMARKS, MODEL_BENCHMARKS, WORKLOADS
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.cli import options
 from pallas_kernels.target import is_hopper
 
 _NAMES_HELP = (
-    f"The default is all of the kernels: {', '.join(WORKLOADS)}. Of a whole model: {', '.join(MODEL_BENCHMARKS)}."
+    f"The default is all of the kernels: {', '.join(WORKLOADS)}. Of a whole model: {', '.join(MODEL_BENCHMARKS)}. "
+    f"These need an H100 or H200. Of a whole command, on any device: {', '.join(COMMAND_BENCHMARKS)}."
 )
 
 
@@ -41,10 +43,10 @@ def bench(
         typer.Option(help="A folder for the time by op, and a trace, of each kernel, prefill and decode benchmark."),
     ] = None,
 ) -> None:
-    """Check kernels against their goldens and time both, or measure a whole model. Needs an H100 or H200."""
+    """Runs `dsv4 bench`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     names = names or list(WORKLOADS)
     for name in names:
-        _checks.one_of("a benchmark's name", name, [*WORKLOADS, *MODEL_BENCHMARKS])
+        _checks.one_of("a benchmark's name", name, [*WORKLOADS, *MODEL_BENCHMARKS, *COMMAND_BENCHMARKS])
     if checkpoint is not None and config is not None:
         raise ValueError("give --model or --config, but not both")
     models = _Models(checkpoint if config is None else dsv4.Config.read(config), index_topk_freq)
@@ -54,7 +56,7 @@ def bench(
         cause = "--index-topk-freq" if index_topk_freq else f"use_index_cache in {config or checkpoint}"
         raise ValueError(f"{cause} skips work that the architecture calls for: pass --allow-approximate to time it")
     device = _device.default_device()
-    if not is_hopper(device):
+    if not is_hopper(device) and not set(names) <= set(COMMAND_BENCHMARKS):
         raise ValueError(f"the benchmarks need a Hopper GPU (H100 or H200), and this is {device.device_kind}")
     if profile is not None:
         profile.mkdir(parents=True, exist_ok=True)
@@ -111,6 +113,9 @@ class _Models:
 
 
 def _run(name: str, models: _Models, profiler: Profiler | None) -> Results:
+    if name in COMMAND_BENCHMARKS:
+        models.free()
+        return startup.command(*COMMAND_BENCHMARKS[name])
     if name in WORKLOADS:
         models.free()
         return measure(name, WORKLOADS[name](), profiler)

@@ -17,8 +17,12 @@ from dsv4_jax.inference.generate import engine_for
 from dsv4_jax.inference.params import RequestParams, parse_stop
 from dsv4_jax.inference.prompts import MAX_TEXT_BYTES, Limit, check_length, check_text_length
 from dsv4_jax.runtime.tokens import check_vocabulary
+from dsv4_jax.startup import lowered
 from dsv4_jax.text.chat import ANSWER, Reply
 from dsv4_jax.text.files import read_text
+
+_MAX_DECODED_PROMPT = 64
+"""A prompt of up to so many tokens runs through the decode step, which takes less time than compiling a prefill."""
 
 _chat_option = functools.partial(typer.Option, rich_help_panel="Chat")
 
@@ -54,7 +58,7 @@ def generate(
     process_id: options.ProcessId = None,
     offload: options.Offload = None,
 ) -> None:
-    """Continue a prompt, and print the new text. The default model is the demo, which writes Python."""
+    """Runs `dsv4 generate`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     if (system is not None or think) and not chat:
         raise ValueError("--system and --think need --chat")
     if markers and chat:
@@ -96,8 +100,10 @@ def generate(
         stop_after=tokenizer.marker_id(ANSWER) if think else None,
     )
 
+    lowered.enable()
     model = model_flags.load(options.mesh_of(mesh, coordinator, processes, process_id))
     engine = engine_for(model, 1, len(tokens) + max_new_tokens, draft_tokens)
+    engine.runner.decodes_prompts = len(tokens) <= _MAX_DECODED_PROMPT and not draft_tokens
     request = engine.add_request(tokens, params)
     if as_json or think:
         engine.run()

@@ -23,7 +23,7 @@ def inspect(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Describe a checkpoint from its headers, and say which kernel each op takes on this machine."""
+    """Runs `dsv4 inspect`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     if preset is None:
         summary = summarize_checkpoint(Source("demo" if checkpoint is None else checkpoint, revision))
     elif checkpoint is None and revision is None:

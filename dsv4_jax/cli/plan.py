@@ -48,7 +48,7 @@ def plan(
         int, typer.Option(help="So many layers keep their experts in host memory.", min=0, rich_help_panel="Devices")
     ] = 0,
 ) -> None:
-    """Say how much memory each GPU needs for a job, and whether it fits. Allocates nothing."""
+    """Runs `dsv4 plan`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     gpu = gpu.lower()
     _checks.one_of("--gpu", gpu, _GPU_BYTES)
     model_config = options.config_of(checkpoint, config, preset, layers, default="flash", revision=revision)

@@ -31,7 +31,7 @@ def score(
     index_topk_freq: options.IndexTopkFreq = None,
     offload: options.Offload = None,
 ) -> None:
-    """Print the perplexity of a text, and its bits a byte."""
+    """Runs `dsv4 score`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     text = read_text(file, MAX_TEXT_BYTES)
     if not text:
         raise ValueError(f"{file} is empty")

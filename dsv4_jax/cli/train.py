@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,8 @@ import typer
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax import _checks, _device
+from dsv4_jax import _checks, _device, _progress
+from dsv4_jax._progress import say
 from dsv4_jax.checkpoint.files import user_path
 from dsv4_jax.cli import options
 from dsv4_jax.planning.estimate import least_offload
@@ -89,7 +89,7 @@ def train(
     process_id: options.ProcessId = None,
     offload: options.Offload = None,
 ) -> None:
-    """Train from scratch, fine-tune, or fit LoRA adapters; and export the result."""
+    """Runs `dsv4 train`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     # These import Orbax, which takes a second that the other commands need not wait.
     from dsv4_jax.training.export import Export
     from dsv4_jax.training.loop import Loop
@@ -137,25 +137,22 @@ def train(
             if folder.record is None:
                 raise ValueError("--mode lora needs a --model, beside whose weights the adapters are trained")
             merge = True  # A run of format 1 may have a random base, which only the merged model keeps.
-        model, dataset = prepare(folder, data_options, model_options, settings, _say)
+        with _progress.task("Preparing the data and the model"):
+            model, dataset = prepare(folder, data_options, model_options, settings, say)
         loop = Loop(dataset, folder, batch, seed, validate_every, save_every, deterministic)
         try:
             model = loop.run(dsv4.TrainState.create(model, recipe)).model
         except Stopped as stopped:
-            _say(str(stopped))
+            say(str(stopped))
             raise typer.Exit(stopped.exit_code) from None
         Export(folder, dataset, batch // accumulation, steps, merge, pack).run(model)
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
 
 
 def _offload_to_fit(job: Job) -> int | None:
     """How many layers must keep their experts in host memory for the job to fit the GPU."""
     layers = least_offload(job, _device.free_memory())
     if layers:
-        _say(f"To fit, {layers} layers keep their experts in host memory.")
+        say(f"To fit, {layers} layers keep their experts in host memory.")
     return layers
 
 

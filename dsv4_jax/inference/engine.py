@@ -9,6 +9,7 @@ launch has donated the KV cache. So nothing is repaired piecemeal. The requests'
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import random
@@ -21,7 +22,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int32
 
-from dsv4_jax import _checks
+from dsv4_jax import _checks, _progress
 from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference.drafters import mtp
 from dsv4_jax.inference.params import RequestParams, parse_stop, parse_stop_tokens
@@ -173,6 +174,7 @@ class Engine:
         self.runner = ModelRunner(model, sizes, num_pages)
         self.scheduler = Scheduler(sizes, num_pages, burst, Counters())
         self._in_flight: collections.deque[_Launch] = collections.deque()
+        self._has_launched = False
 
         self._lock = threading.RLock()
         self._turnstile = threading.RLock()
@@ -260,8 +262,9 @@ class Engine:
 
     def run(self) -> None:
         """Steps until every request has ended."""
-        while self._step_if_busy():
-            pass
+        with _progress.task("Generating") as task:
+            while num_requests := self._step_if_busy():
+                task.description = f"Generating, {num_requests:,} to go" if num_requests > 1 else "Generating"
 
     def stream(self, request: Request) -> Iterator[str]:
         """Steps until one request has ended. The other requests run meanwhile.
@@ -275,7 +278,11 @@ class Engine:
         num_sent = 0
         has_ended = False
         while not has_ended:
-            piece, has_ended = self._read_or_step(request, num_sent)
+            piece = ""
+            # Once there is text, the caller may have printed it on the line where a task would show.
+            with contextlib.nullcontext() if num_sent else _progress.task("Reading the prompt"):
+                while not piece and not has_ended:
+                    piece, has_ended = self._read_or_step(request, num_sent)
             if piece:
                 num_sent += len(piece)
                 yield piece
@@ -360,11 +367,12 @@ class Engine:
         self._commit()
 
     @_exclusive
-    def _step_if_busy(self) -> bool:
-        if not self.scheduler.requests:
-            return False
-        self._step()
-        return True
+    def _step_if_busy(self) -> int:
+        """Returns how many requests had yet to end before the step."""
+        num_requests = len(self.scheduler.requests)
+        if num_requests:
+            self._step()
+        return num_requests
 
     @_exclusive
     def _read_or_step(self, request: Request, num_sent: int) -> tuple[str, bool]:
@@ -397,8 +405,16 @@ class Engine:
         self._begin()
         scheduled = self.scheduler.schedule()
         if scheduled is not None:
+            if not self._has_launched:
+                self._compile_first_steps(scheduled)
             self._in_flight.append(_Launch(scheduled, self.runner.launch(scheduled)))
         self._commit()
+
+    def _compile_first_steps(self, first: SchedulerOutput) -> None:
+        num_decodes = sum(request.params.max_new_tokens > 1 for request in self.scheduler.requests)
+        if num_decodes:
+            self.runner.compile_first_steps(first.plan, min(num_decodes, self.scheduler.sizes.requests))
+        self._has_launched = True
 
     def _hand_out_step(self) -> list[Request]:
         """Waits for the oldest step in flight, and gives its tokens to the requests. Returns those requests."""

@@ -1,8 +1,9 @@
 """The engine's side on the device: it holds the weights and the KV cache, and launches the steps of step.py."""
 
 import concurrent.futures
+import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -13,15 +14,17 @@ from dsv4_jax import _checks, _device
 from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference import step
 from dsv4_jax.inference.pages import pages_for
-from dsv4_jax.inference.plan import Plan, Sizes
+from dsv4_jax.inference.plan import Plan, Row, Sizes
 from dsv4_jax.inference.scheduler import RingCopy, SchedulerOutput
-from dsv4_jax.inference.state import copy_rings, empty_state
+from dsv4_jax.inference.state import DecodeState, copy_rings, empty_state
 from dsv4_jax.model import Model
 from dsv4_jax.parallel.processes import min_over_processes
 from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload import placement
 
 _NO_COPY = RingCopy(-1, -1)
+_started_shapes: set[Hashable] = set()
+"""The engines whose first steps this process has compiled. Asking JAX again would take longer than a step."""
 
 
 class ModelRunner:
@@ -36,14 +39,18 @@ class ModelRunner:
 
     Attributes:
         state: The KV cache, and what else each running request carries from step to step.
+        decodes_prompts: Whether a prompt runs token by token through the decode step, so that no other is compiled.
+            It is for an engine of one request and no drafts.
     """
 
     def __init__(self, model: Model, sizes: Sizes, num_pages: int) -> None:
         self.sizes = sizes
+        self.decodes_prompts = False
         self._spec = model.spec
         self._num_pages = num_pages
         self._is_offloaded = placement.host_bytes(model.layers) > 0
         self.weights, self._structure = _flatten(model)
+        self._embedding_sharding = jnp.asarray(model.embed.weight.get_value()).sharding
         self._allocate()
 
     def launch(self, scheduled: SchedulerOutput) -> step.StepResults:
@@ -74,15 +81,20 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Compiles every shape of step, in parallel."""
         plans = self.empty_plans()[::-1]  # The largest takes longest, so it starts first.
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            compilations = [pool.submit(self.lower(plan).compile) for plan in plans if not self._runs_eagerly(plan)]
+        with self._compiling(plans):
             for plan in plans:
                 if self._runs_eagerly(plan):
                     self._run(plan)
-            for compilation in compilations:
-                compilation.result()
         if self.sizes.prefixes:
             self._copy_rings([_NO_COPY])
+
+    def compile_first_steps(self, first_plan: Plan, num_decodes: int) -> None:
+        """Compiles an engine's first step and the decode step that will follow it side by side, and not in turn."""
+        shape = (self._structure, self.sizes, self._num_pages)
+        if shape in _started_shapes or self.decodes_prompts:
+            return
+        with self._compiling([first_plan, Plan.empty(self.sizes, num_decodes, 0)]):
+            _started_shapes.add(shape)
 
     def empty_plans(self) -> list[Plan]:
         """A plan of each shape, all padding: those without prompts and then those with, each from the least."""
@@ -94,9 +106,23 @@ class ModelRunner:
         """The program for plans of this shape."""
         return step.program_for(plan).lower(*self._arguments(plan))
 
+    @contextlib.contextmanager
+    def _compiling(self, plans: list[Plan]) -> Iterator[None]:
+        """Lowers the programs in turn. Each compiles in a thread from then on, and is ready at the end of the block."""
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            compilations = [pool.submit(self.lower(plan).compile) for plan in plans if not self._runs_eagerly(plan)]
+            yield
+            for compilation in compilations:
+                compilation.result()
+
     def _allocate(self) -> None:
-        empty = empty_state(self._spec, self.sizes, self._num_pages)
-        self.state = placement.commit_to_devices(empty, self.weights)
+        self.state = self._place(empty_state(self._spec, self.sizes, self._num_pages))
+
+    def _place[T](self, state: T) -> T:
+        """Commits a part of the state to the devices. A step may leave it so, and the next would then compile again."""
+        if self._spec.mesh is not None:
+            return replicate(state, self._spec.mesh)
+        return jax.device_put(state, self._embedding_sharding)
 
     def _runs_eagerly(self, plan: Plan) -> bool:
         """Prefill with offloaded experts runs layer by layer outside `jit`, so that copies overlap with kernels."""
@@ -107,9 +133,32 @@ class ModelRunner:
         return self._structure, self.sizes, self.weights, self.state, device_plan
 
     def _run(self, plan: Plan) -> step.StepResults:
+        if self.decodes_prompts and plan.prefill is not None:
+            return self._decode_chunk(plan)
         program = step.eager_step if self._runs_eagerly(plan) else step.program_for(plan)
         self.state, results = program(*self._arguments(plan))
         return results
+
+    def _decode_chunk(self, plan: Plan) -> step.StepResults:
+        """Does what a step does with one chunk, by a decode step for each token, whose samples the prompt overrides."""
+        assert plan.prefill is not None and plan.tokens is not None and self.sizes.requests == self.sizes.width == 1
+        chunk = Row(*plan.prefill.rows[0].tolist())
+        results = None
+        for position, token in zip(range(chunk.context_len, chunk.end), plan.tokens[0].tolist(), strict=False):
+            context_lens = jnp.asarray(np.array([position], np.int32))
+            pending_tokens = jnp.asarray(np.array([[token]], np.int32))
+            decode_state = DecodeState(context_lens, pending_tokens, drafter=None)
+            self.state = self.state._replace(decode_state=self._place(decode_state))
+            decode_plan = Plan.empty(self.sizes, rows=1, tokens=0)
+            decode_plan.decode.rows[0] = chunk._replace(end=position + 1)
+            decode_plan.decode.table[0] = plan.prefill.table
+            results = self._run(decode_plan)
+
+        # The results of a step with prompts have the decode row first, which is padding here, and then the chunk's.
+        assert results is not None
+        token, logprob, _ = (array[0, 0] for array in jax.device_get(results))
+        on_host = (np.array([[0, value]], value.dtype) for value in (token, logprob, np.int32(chunk.samples)))
+        return step.StepResults(*map(jax.device_put, on_host))
 
     def _copy_rings(self, copies: list[RingCopy]) -> None:
         if not copies:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int
 
-from dsv4_jax import _checks
+from dsv4_jax import _checks, _progress
 from dsv4_jax.cache.kv_cache import Cache
 from dsv4_jax.config.config import Config
 from dsv4_jax.inference import shapes
@@ -72,7 +72,8 @@ def score_tokens(model: Model, text: TokenizedText, context: int) -> Score:
     num_predicted = len(text.tokens) - 1
     # Each window starts with the last token of the one before, so that every token is predicted once.
     windows = (text.tokens[start : start + context + 1] for start in range(0, num_predicted, context))
-    nats = sum(_window_loss(model, window) for window in windows)
+    with _progress.task("Scoring", num_predicted, "tokens") as task:
+        nats = sum(_window_loss(model, window, task) for window in windows)
     if not math.isfinite(nats):
         raise ValueError("the logits are not finite: check the weights")
     return Score(
@@ -92,7 +93,7 @@ def _unpredicted_bytes(text: str, first_token: int, tokenizer: Tokenizer, marker
     return len(first.encode()) if text.startswith(first) else 1  # Else the token is a part of a character.
 
 
-def _window_loss(model: Model, tokens: Int[np.ndarray, " length"]) -> float:
+def _window_loss(model: Model, tokens: Int[np.ndarray, " length"], task: _progress.Task) -> float:
     """The summed cross-entropy, in nats, of all tokens but the first. They go through a KV cache in chunks."""
     num_predicted = len(tokens) - 1
     cache = init_cache(model, 1, shapes.padded_max_len(model, num_predicted))
@@ -103,6 +104,7 @@ def _window_loss(model: Model, tokens: Int[np.ndarray, " length"]) -> float:
         padded = np.pad(chunk, (0, chunk_size + 1 - len(chunk)))[None]
         loss, cache = _chunk_loss(model, padded[:, :-1], np.array([len(chunk) - 1]), padded[:, 1:], cache)
         nats += float(loss)
+        task.advance(len(chunk) - 1)
     return nats
 
 

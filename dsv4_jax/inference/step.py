@@ -1,5 +1,6 @@
 """An engine's step on the device: the forward pass, sampling, and then verifying drafts and making new ones."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from dsv4_jax.ops.mhc import Streams
 from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.quant.rows import scatter
 from dsv4_jax.runtime.forward import forward
+from dsv4_jax.startup import lowered
 
 type ModelStructure = Any
 """A model's `PyTreeDef`. Flattening a model takes longer than a step, so a step takes the structure and the leaves."""
@@ -37,7 +39,25 @@ class StepResults(NamedTuple):
 def engine_step(
     structure: ModelStructure, sizes: Sizes, weights: list[Array], state: EngineState, plan: Plan
 ) -> tuple[EngineState, StepResults]:
-    """Runs a plan: one step if it has prompts, and else a burst of `plan.steps`."""
+    """Runs a plan: one step if it has prompts, and else a burst of `plan.steps`.
+
+    On one device, a program that an earlier process has lowered may stand in for tracing all this again.
+    """
+    if jax.tree.unflatten(structure, weights).spec.mesh is not None:
+        return _run_plan(structure, sizes, weights, state, plan)
+
+    def in_plain_containers(weights: list[Array], state: EngineState, plan: Plan) -> tuple[list[Array], list[Array]]:
+        state, results = _run_plan(structure, sizes, weights, state, plan)
+        return jax.tree.leaves(state), list(results)
+
+    description = f"engine_step of {structure} with {sizes}"
+    state_leaves, results = lowered.call(in_plain_containers, description, weights, state, plan)
+    return jax.tree.unflatten(jax.tree.structure(state), state_leaves), StepResults(*results)
+
+
+def _run_plan(
+    structure: ModelStructure, sizes: Sizes, weights: list[Array], state: EngineState, plan: Plan
+) -> tuple[EngineState, StepResults]:
     model: Model = jax.tree.unflatten(structure, weights)
     mesh = model.spec.mesh
 
@@ -127,8 +147,9 @@ _ONE_CUDA_GRAPH = {
     "xla_disable_hlo_passes": "rematerialization",  # On a full GPU it searches for minutes, and has nothing to save.
 }
 _STATIC = ("structure", "sizes")
-mixed_program = jax.jit(engine_step, static_argnames=_STATIC, donate_argnames="state")
-burst_program = jax.jit(engine_step, static_argnames=_STATIC, donate_argnames="state", compiler_options=_ONE_CUDA_GRAPH)
+_jit_step = functools.partial(jax.jit, engine_step, static_argnames=_STATIC, donate_argnames="state")
+mixed_program = _jit_step()
+burst_program = _jit_step(compiler_options=_ONE_CUDA_GRAPH)
 jitted_prepare_batch = jax.jit(prepare_batch, static_argnames=("config", "sizes"))
 _jitted_rest = jax.jit(_sample_verify_and_draft, static_argnames="sizes", donate_argnames="state")
 

@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable
 
 import jax
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from dsv4_jax import _device
+from dsv4_jax import _device, _progress
+from dsv4_jax._progress import say
 from dsv4_jax.ops.attention import deterministic
 from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload.placement import host_bytes
@@ -55,25 +54,21 @@ class Loop:
         Raises:
             Stopped: After SIGTERM or Ctrl-C.
         """
-        console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
-        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-        progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         with StopSignals(state.model.spec.mesh) as signals:
-            state = self.folder.resume(state, console.print)
-            with progress:
-                state = self._train(state, signals, progress)
+            with _progress.task("Resuming"):
+                state = self.folder.resume(state, say)
+            with _progress.task("Training", state.recipe.steps, "steps", done=int(state.step)) as task:
+                state = self._train(state, signals, task)
         if memory := _device.default_device().memory_stats():
-            console.print(f"The device's memory peaked at {memory['peak_bytes_in_use'] / 1e9:.1f} GB.")
+            say(f"The device's memory peaked at {memory['peak_bytes_in_use'] / 1e9:.1f} GB.")
         return state
 
-    def _train(self, state: TrainState, signals: StopSignals, progress: Progress) -> TrainState:
+    def _train(self, state: TrainState, signals: StopSignals, task: _progress.Task) -> TrainState:
         """Here steps count from 1, as in the log: the number of a step is `state.step` after it."""
         recipe = state.recipe
-        say = progress.console.print
         steps_done = int(state.step)
         if steps_done:
             say(f"Resuming after step {steps_done}.")
-        task = progress.add_task("Compiling", total=recipe.steps, completed=steps_done)
         step_functions = self._compile(state, {recipe.stage(index) for index in range(steps_done, recipe.steps)})
         signals.defer()
 
@@ -87,7 +82,8 @@ class Loop:
             metrics["expert_load"] = validation.load_imbalance(metrics["expert_load"])
             metrics["stage"] = stage
             self.folder.log("training", step, metrics)
-            progress.update(task, completed=step, description=f"{stage}, loss {metrics['cross_entropy']:.3f}")
+            task.description = f"Training ({stage}, loss {metrics['cross_entropy']:.3f})"
+            task.advance()
 
             if metrics["skipped"]:
                 say(f"Step {step} was not finite, and changed nothing.")

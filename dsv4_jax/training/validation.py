@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from dsv4_jax import _progress
 from dsv4_jax.model import Model
 from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload.placement import host_bytes
@@ -33,10 +34,12 @@ def validate(model: Model, dataset: Dataset, batch_size: int) -> Scores:
     """
     mesh = model.spec.mesh
     run = evaluate if host_bytes(model) else _jitted_evaluate  # Offloaded experts are fetched outside `jit`.
-    batches = [
-        to_python(replicate(run(model, *replicate(batch, mesh)), mesh))
-        for batch in dataset.validation.batches(batch_size)
-    ]
+    held_out = list(dataset.validation.batches(batch_size))
+    batches = []
+    with _progress.task("Validating", len(held_out), "batches") as task:
+        for batch in held_out:
+            batches.append(to_python(replicate(run(model, *replicate(batch, mesh)), mesh)))
+            task.advance()
     if not batches:
         return {}
 

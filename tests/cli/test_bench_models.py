@@ -1,12 +1,13 @@
 """The benchmarks of whole models, on a small one. Their times mean nothing here."""
 
 import dataclasses
+import json
 
 import pytest
 from flax import nnx
 
 import dsv4_jax as dsv4
-from dsv4_jax.bench import latency, roofline, startup, whole
+from dsv4_jax.bench import latency, loading, roofline, startup, whole
 from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.runtime.offload import placement
 from tests.training import small
@@ -27,7 +28,7 @@ def test_prefill_decode_and_loading(monkeypatch):
     assert latency.decode(model, 1, 100)["experts_hit"] == [k]
     sizes = latency.long_prompts(model, (100,))["100 tokens"]
     assert sizes["least_cache_bytes"] <= sizes["cache_bytes"]
-    assert startup.loading(model)["bytes"] > placement.layer_bytes(CONFIG)
+    assert loading.loading(model)["bytes"] > placement.layer_bytes(CONFIG)
 
 
 @pytest.mark.slow
@@ -40,3 +41,21 @@ def test_a_whole_model_with_experts_on_the_host(monkeypatch):
     share = generated["decode"]["link_seconds"] / generated["prefill"]["link_seconds"]
     assert share == pytest.approx(CONFIG.num_experts_per_tok / CONFIG.n_routed_experts, rel=1e-2)
     assert trained["cross_entropy"][-1] < trained["cross_entropy"][0]
+
+
+def test_a_command_is_timed_on_any_device(run):
+    results = json.loads(run("bench", "start_help", "--json")[1])["results"]["start_help"]
+    assert results["first"]["process_seconds"] > 0 < results["second"]["process_seconds"]
+    with pytest.raises(ValueError, match="failed with status 2"):
+        startup.command("--no-such-flag")
+
+
+@pytest.mark.slow
+def test_the_second_process_finds_the_firsts_programs():
+    decode, lora = (
+        startup.compiling(CONFIG),
+        startup.first_lora_step(dataclasses.replace(CONFIG, max_position_embeddings=64)),
+    )
+    assert decode["second"]["lower_seconds"] < decode["first"]["lower_seconds"]
+    assert decode["second"]["compile_seconds"] < decode["first"]["compile_seconds"] / 2
+    assert lora["second"]["step_seconds"] < lora["first"]["step_seconds"] / 2

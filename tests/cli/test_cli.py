@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -239,3 +241,14 @@ def test_bench(run):
     result = json.loads(out)["results"]["attention_prefill"]
     assert code == 0
     assert result["floor_us"] < result["us"] < result["xla_us"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [(["--help"], {"jax", "numpy"}), (["generate", "--help"], {"orbax", "matplotlib", "huggingface_hub"})],
+)
+def test_a_command_imports_only_what_it_uses(arguments, unused):
+    command = [sys.executable, "-X", "importtime", "-m", "dsv4_jax", *arguments]
+    process = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in process.stderr.splitlines()}
+    assert "typer" in imported and not imported & unused and "Continue a prompt" in process.stdout

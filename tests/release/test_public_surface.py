@@ -13,7 +13,7 @@ import pytest
 import typer
 
 import dsv4_jax as dsv4
-from dsv4_jax.cli import app
+from dsv4_jax.cli import make_app
 
 LINES = [
     line
@@ -110,7 +110,7 @@ def test_a_name_is_there_and_takes_the_calls_that_it_took(roots, line):
 
 @functools.cache
 def commands():
-    return typer.main.get_command(app).commands
+    return typer.main.get_command(make_app()).commands
 
 
 def broken_flag(line):

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from dsv4_jax import _checks
+from dsv4_jax import _checks, _progress
 from dsv4_jax.checkpoint import atomic
 from dsv4_jax.model import Model
 from dsv4_jax.parallel import processes
@@ -156,7 +156,8 @@ class RunFolder:
 
     def save(self, state: TrainState) -> None:
         """Writes a checkpoint. It waits for the write, since the next step overwrites the arrays."""
-        self._checkpoints.save(int(state.step), stored_state.to_tree(state))
+        with _progress.task("Saving a checkpoint"):
+            self._checkpoints.save(int(state.step), stored_state.to_tree(state))
 
     def log(self, kind: str, step: int, values: dict[str, Any]) -> None:
         """Adds an entry to log.jsonl."""

@@ -1,0 +1,99 @@
+"""Keeps lowered programs in our store, by `jax.export`, so that a later process neither traces nor lowers them.
+
+Such a program is looked up before it is traced, so its key must cover all that tracing depends on. In a user's own
+process that cannot be known, as any function may have been replaced. So only the `dsv4` command calls `enable`.
+"""
+
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import psutil
+from jax import export
+from jaxtyping import Array, PyTree
+
+import pallas_kernels
+from dsv4_jax import _device
+from dsv4_jax.startup.store import active_store
+from pallas_kernels.target import is_hopper
+
+_PACKAGES = (Path(__file__).parent.parent, Path(pallas_kernels.__file__).parent)
+_LIBRARIES = ("jax", "flax", "numpy", "ml_dtypes", "nvidia")
+"""Every installed package whose name starts with one of these may change what is traced."""
+_SETTINGS = ("JAX_", "XLA_FLAGS", "MOSAIC_", "FLAX_", "CUDA_ROOT")
+"""So may every environment variable that starts with one of these."""
+_KERNEL_CALLS = ("mosaic_gpu_v2",)
+"""JAX promises only its own version to run these, and that version is part of the key."""
+
+_is_enabled = False
+
+
+def enable() -> None:
+    """Lets `call` use the store. It is for a process that runs no code but ours."""
+    global _is_enabled
+    _is_enabled = True
+
+
+def call(function: Callable[..., PyTree], description: str, *args: PyTree) -> PyTree:
+    """Inside `jit`, returns `function(*args)`, by a stored program if there is one.
+
+    Args:
+        function: Returns arrays in lists and tuples, and closes over none.
+        description: Names the function, and tells apart all static values that it closes over.
+        *args: Trees of arrays on one device.
+    """
+    store = active_store() if _is_enabled else None
+    if store is None:
+        return function(*args)
+    leaves, structure = jax.tree.flatten(args)
+    types = [jax.typeof(leaf) for leaf in leaves]
+    key = repr((description, structure, types, _source_digest(), _environment()))
+
+    def flat_function(*leaves: Array) -> PyTree:
+        return function(*jax.tree.unflatten(structure, leaves))
+
+    if stored := store.get(key):
+        if is_hopper(_device.default_device()):
+            importlib.import_module("jax.experimental.mosaic.gpu")  # It tells XLA how to run kernels.
+        return export.deserialize(bytearray(stored)).call(*leaves)
+
+    checks = [export.DisabledSafetyCheck.custom_call(target) for target in _KERNEL_CALLS]
+    exported = export.export(jax.jit(flat_function), disabled_checks=checks)(*leaves)
+    serialized = exported.serialize()
+    if not _was_edited_while_running():  # Else the key may be that of other code than was traced.
+        store.put(key, bytes(serialized))
+    # This goes the way that a later process will, so that both compile one program and share its entry.
+    return export.deserialize(serialized).call(*leaves)
+
+
+def _source_files() -> list[Path]:
+    return [file for package in _PACKAGES for file in sorted(package.rglob("*.py")) if file.is_file()]
+
+
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for file in _source_files():
+        digest.update(repr((file.parent.name, file.name, file.read_bytes())).encode())
+    return digest.hexdigest()
+
+
+def _was_edited_while_running() -> bool:
+    started = psutil.Process().create_time() - 1  # The system's figure may be a second off.
+    return any(file.stat().st_ctime > started for file in _source_files())
+
+
+@functools.cache
+def _environment() -> str:
+    """The versions, the settings and the device."""
+    installed = (f"{package.name} {package.version}" for package in importlib.metadata.distributions())
+    libraries = sorted(package for package in installed if package.lower().startswith(_LIBRARIES))
+    settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(_SETTINGS))
+    device = _device.default_device()
+    hardware = (device.device_kind, getattr(device, "core_count", None), device.client.platform_version)
+    return repr((sys.version, libraries, settings, hardware))
