@@ -17,7 +17,7 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.inference import engine as engine_module
-from dsv4_jax.inference import step
+from dsv4_jax.inference import runner, step
 from tests.helpers import random_tokens
 from tests.inference.engines import engine_of, model_of, scripted
 from tests.text.byte_tokenizers import ANSWER, spelled
@@ -129,7 +129,7 @@ def test_an_interrupted_recovery_is_taken_up_again():
         engine.step()
     with (
         mock.patch.object(engine.scheduler, "remove", side_effect=MemoryError),
-        mock.patch.object(step, "empty", side_effect=KeyboardInterrupt),
+        mock.patch.object(runner, "empty_state", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         engine.run()
