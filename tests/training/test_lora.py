@@ -89,9 +89,13 @@ def cross_entropy(model, tokens):
 
 
 def demo_with_adapters(**options):
-    """Adapters of random values, which cost the demo model a clear part of what it knows."""
+    """Adapters of random values, which cost the demo model a clear part of what it knows.
+
+    Any change of a weight rounds the activations anew, which moves each token's loss at random. The mean over one row
+    would be as uncertain as the bound that it is held to, so there are 16.
+    """
     base = dsv4.load("demo", **options)
-    tokens = np.array([dsv4.Tokenizer(base).encode(Path(dataclasses.__file__).read_text()[-4000:])[:256]])
+    tokens = np.reshape(dsv4.Tokenizer(base).encode(Path(dataclasses.__file__).read_text())[-4096:], (16, 256))
     return base, trained(dsv4.add_lora(base, 8, rngs=nnx.Rngs(0)), 0.1), tokens
 
 
