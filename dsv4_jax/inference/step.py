@@ -20,6 +20,7 @@ from dsv4_jax.ops.mhc import Streams
 from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.quant.rows import scatter
 from dsv4_jax.runtime.forward import forward
+from dsv4_jax.runtime.offload import placement
 from dsv4_jax.startup import lowered
 
 type ModelStructure = Any
@@ -41,9 +42,10 @@ def engine_step(
 ) -> tuple[EngineState, StepResults]:
     """Runs a plan: one step if it has prompts, and else a burst of `plan.steps`.
 
-    On one device, a program that an earlier process has lowered may stand in for tracing all this again.
+    If all of the model is on one device, a program that an earlier process has lowered may stand in for tracing.
     """
-    if jax.tree.unflatten(structure, weights).spec.mesh is not None:
+    model: Model = jax.tree.unflatten(structure, weights)
+    if model.spec.mesh is not None or placement.host_bytes(weights):
         return _run_plan(structure, sizes, weights, state, plan)
 
     def in_plain_containers(weights: list[Array], state: EngineState, plan: Plan) -> tuple[list[Array], list[Array]]:

@@ -108,7 +108,10 @@ def test_the_command_compiles_one_step_and_then_traces_none(source, monkeypatch,
     with compilations() as compiled:
         first = json.loads(run(*arguments)[1])
     step.burst_program.clear_cache()
-    monkeypatch.setattr(step, "_run_plan", None)
+    if offload:
+        assert not any((tmp_path / "programs").iterdir())
+    else:
+        monkeypatch.setattr(step, "_run_plan", None)
     assert json.loads(run(*arguments)[1]) == first
     assert compiled.count("jit(engine_step)") == 1
 
@@ -119,12 +122,10 @@ def test_the_command_compiles_one_step_and_then_traces_none(source, monkeypatch,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("offload", ["0", "3"])
-def test_a_second_process_runs_the_kernels_from_the_stored_programs(tmp_path, offload):
+def test_a_second_process_runs_the_kernels_from_the_stored_programs(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     env |= {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
     command = [sys.executable, "-m", "dsv4_jax", "generate", "def main(", "--backend", "pallas", "--json"]
-    command += ["--offload", offload]
     first, second = (subprocess.run(command, env=env, capture_output=True, text=True, check=True) for _ in range(2))
     assert second.stdout == first.stdout and json.loads(first.stdout)["text"].startswith("args")
     # A kernel's module is imported only to trace it.
