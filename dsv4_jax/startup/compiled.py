@@ -8,6 +8,7 @@ entry, and it warns at every program if it is full or read-only.
 
 import functools
 import os
+from typing import Any
 
 import jax
 from jax._src import compilation_cache
@@ -24,6 +25,12 @@ def cache_by_default() -> None:
     """Gives JAX our store wherever it has no cache of its own. The user may still set that up later."""
     configured_bytes()  # A bad setting raises here, and not inside JAX.
     jaxs_own = compilation_cache._get_cache
-    compilation_cache._get_cache = lambda backend: jaxs_own(backend) or active_store()
+
+    def get_cache(backend: Any) -> Any:
+        # `dsv4 plan --compile` compiles for GPUs that are not there, and JAX cannot load such a program again.
+        ours = None if backend.runtime_type == "compile_only_runtime" else active_store()
+        return jaxs_own(backend) or ours
+
+    compilation_cache._get_cache = get_cache
     if active_store() is not None and _THRESHOLD.upper() not in os.environ:
         jax.config.update(_THRESHOLD, min(jax.config.values[_THRESHOLD], _MIN_COMPILE_SECONDS))

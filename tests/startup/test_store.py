@@ -127,3 +127,17 @@ def test_a_second_python_process_compiles_nothing_unless_the_user_sets_up_jaxs_c
 
     assert [run(), run(), run(tmp_path / "own")] == [["7", "0"], ["7", "1"], ["7", "0"]]
     assert any((tmp_path / "own").iterdir())
+
+
+@pytest.mark.kernel
+def test_a_program_for_an_absent_gpu_is_not_stored(tmp_path):
+    """JAX cannot load one, and would warn of that at every later `dsv4 plan --compile`."""
+    program = """
+import jax, dsv4_jax.model, pallas_kernels.target
+(gpu,) = pallas_kernels.target.absent_h100s(1)
+x = jax.ShapeDtypeStruct((8,), "float32", sharding=jax.sharding.SingleDeviceSharding(gpu))
+jax.jit(jax.numpy.sin).lower(x).compile()
+"""
+    env = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    subprocess.run([sys.executable, "-c", program], env=env | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+    assert not [file for file in tmp_path.rglob("*") if file.is_file()]
