@@ -90,14 +90,6 @@ def tracing() -> bool:
     return isinstance(jnp.negative(0), jax.core.Tracer)
 
 
-def text_file(path: Path) -> str:
-    """Returns the text of a UTF-8 file, without any BOM and with "\\n" for its line ends."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start})") from None
-
-
 def json_object(path: Path) -> dict[str, Any]:
     """Returns the JSON object that a file holds."""
     try:

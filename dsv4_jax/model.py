@@ -266,7 +266,7 @@ def abstract(spec: ModelSpec) -> Model:
 def layers_to_offload(model: Model, offload: int | None) -> list[int]:
     """The layers that keep their experts on the host, for `Model`'s `offload`. Raises unless an abstract model fits."""
     model_bytes = sharding.bytes_per_device(model, axis_sizes(model.spec.mesh))
-    return placement.offloaded_layers(model.spec, placement.plan_offload(model.spec, model_bytes, offload))
+    return placement.plan_offload(model.spec, model_bytes, offload)
 
 
 def init_cache(model: Model, batch: int, max_len: int) -> Cache:

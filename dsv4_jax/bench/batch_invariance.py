@@ -74,10 +74,8 @@ def _cases(model: Model) -> dict[str, _Case]:
         return linear.grouped_linear(heads.reshape(len(heads), config.o_groups, -1), layer.attn.wo_a.matrix, backend)
 
     def read_streams(layer: Block, streams: Array) -> tuple[Array, mhc.Mix]:
-        weights = mhc.Weights(layer.hc_ffn.fn[...], layer.hc_ffn.base[...], layer.hc_ffn.scale[...])
-        constants = mhc.Constants(config.hc_sinkhorn_iters, config.hc_eps, config.rms_norm_eps)
-        step = mhc.step(mhc.Residual(streams), weights, layer.ffn_norm.weight[...], constants, backend)
-        return step.x, step.mix
+        ffn_input = layer.hc_ffn.read(mhc.Residual(streams), layer.ffn_norm)
+        return ffn_input.x, ffn_input.mix
 
     def call(module: Callable[..., PyTree], *args: PyTree) -> PyTree:
         return module(*args)

@@ -151,7 +151,11 @@ class Config:
             file /= "config.json"
         if (size := file.stat().st_size) > _LARGEST_FILE:
             raise ValueError(f"{file} has {size:,} bytes, and a config may have {_LARGEST_FILE:,}")
-        raw = _checks.json_object(file)
+        return cls._from_json(_checks.json_object(file), origin=str(file))
+
+    @classmethod
+    def _from_json(cls, raw: dict[str, Any], origin: str) -> "Config":
+        """The config that a parsed config.json describes. `origin` is what errors call it."""
         fields = {field.name: field for field in dataclasses.fields(cls) if not field.name.startswith("_")}
         try:
             keys = spellings.read(raw, fields)
@@ -162,7 +166,7 @@ class Config:
             unknown = {name: value for name, value in keys.items() if name not in fields}
             return cls(**known, _other_keys=json.dumps(unknown))
         except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
+            raise ValueError(f"{origin}: {error}") from None
 
     def first_layers(self, layers: int) -> "Config":
         """The model cut after its first layers.

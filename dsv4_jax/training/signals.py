@@ -14,8 +14,6 @@ from dsv4_jax.parallel import processes
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 1.0
 """A launcher may pass on a Ctrl-C that the terminal has also delivered. So soon after the first, it is the same one."""
-_SHOW_CURSOR = "\x1b[?25h"
-"""The progress bar hides it."""
 
 
 class Stopped(Exception):
@@ -76,6 +74,6 @@ def _exit_at_once(signal_number: int) -> None:
     """An exception would wait for the threads that compile or write, and unwind through Orbax's event loop."""
     message = "Stopped without saving. The same command resumes the run from its last checkpoint.\n"
     if sys.stderr.isatty():
-        message = f"{_SHOW_CURSOR}\n{message}"
+        message = f"\n{message}"  # Below the status line.
     os.write(2, message.encode())  # The signal may have come in the middle of a write to sys.stderr.
     os._exit(128 + signal_number)

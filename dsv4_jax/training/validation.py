@@ -34,10 +34,10 @@ def validate(model: Model, dataset: Dataset, batch_size: int) -> Scores:
     """
     mesh = model.spec.mesh
     run = evaluate if host_bytes(model) else _jitted_evaluate  # Offloaded experts are fetched outside `jit`.
-    held_out = list(dataset.validation.batches(batch_size))
+    num_batches = math.ceil(len(dataset.validation.tokens) / batch_size)
     batches = []
-    with _progress.task("Validating", len(held_out), "batches") as task:
-        for batch in held_out:
+    with _progress.task("Validating", num_batches, "batches") as task:
+        for batch in dataset.validation.batches(batch_size):
             batches.append(to_python(replicate(run(model, *replicate(batch, mesh)), mesh)))
             task.advance()
     if not batches:

@@ -25,8 +25,8 @@ _SPARE_LAYERS = LAYERS_IN_FLIGHT + 1
 """The memory left free by default, in layers' experts. The one more is for a KV cache and a step."""
 
 
-def plan_offload(spec: ModelSpec, model_bytes: int, offload: int | None) -> int:
-    """Decides how many layers are offloaded, and raises unless the model then fits the device and the host.
+def plan_offload(spec: ModelSpec, model_bytes: int, offload: int | None) -> list[int]:
+    """Decides which layers are offloaded, and raises unless the model then fits the device and the host.
 
     Args:
         spec: the model's.
@@ -34,18 +34,19 @@ def plan_offload(spec: ModelSpec, model_bytes: int, offload: int | None) -> int:
         offload: the number that the user asked for. With None it is 0 if the model fits, and else enough to generate.
 
     Returns:
-        The number of layers.
+        The layers, as `offloaded_layers` gives them.
     """
     config = spec.config
     what = f"a model of {config.num_hidden_layers} layers in {spec.numerics.name} numerics"
     count = _default_count(spec, model_bytes) if offload is None else offload
-    offloaded_bytes = len(offloaded_layers(spec, count)) * layer_bytes(config)
+    layers = offloaded_layers(spec, count)
+    offloaded_bytes = len(layers) * layer_bytes(config)
     advice = "take fewer layers, or a mesh of more devices, or offload more"
     _device.fits_device(what, model_bytes - offloaded_bytes, advice)
     _check_host_memory(offloaded_bytes)
     if count and offload is None:
         logging.getLogger("dsv4_jax").warning("%s keeps %d layers' experts in host memory.", what.capitalize(), count)
-    return count
+    return layers
 
 
 def offloaded_layers(spec: ModelSpec, count: int) -> list[int]:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from dsv4_jax.config.config import Config
@@ -19,10 +17,9 @@ def config_setting(config: Config) -> dict[str, Any]:
 
 def parse_config(setting: dict[str, Any]) -> Config:
     """The config that a `config` setting describes."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "config.json")
-        file.write_text(json.dumps(setting))
-        return Config.read(file)
+    if not isinstance(setting, dict):
+        raise ValueError("the run's config must be a JSON object")
+    return Config._from_json(setting, origin="the run's config")
 
 
 def difference(stored: Settings, given: Settings) -> str | None:
