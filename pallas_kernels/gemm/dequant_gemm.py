@@ -146,6 +146,8 @@ def swiglu_matmul(
     return Tokens(lax.collapse(outputs.values, 0, 2), outputs.scales)
 
 
+# This is the slowest kernel to lower. With `jit`, calls with the same shapes, such as w1's and w3's, share that work.
+@functools.partial(jax.jit, static_argnames=("sizes", "splits", "limit", "transposed"))
 def _run(
     x: Tokens,
     weights: list[QuantizedWeights],

@@ -1,14 +1,18 @@
 """How a kernel is launched, and under which name."""
 
 import enum
+import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 from jaxtyping import PyTree
 
-from pallas_kernels.mosaic.types import Allocation, Scalar
+from pallas_kernels import target
+from pallas_kernels.mosaic.types import Allocation, Ref, Scalar
 
 PAIR_AXIS = "pair"
 """The axis along the two blocks of a cluster."""
@@ -70,6 +74,11 @@ def launch(
     Returns:
         A function from the inputs to the outputs.
     """
+
+    def named_body(*refs: Ref) -> None:
+        _name_module(name)
+        body(*refs)
+
     params = plgpu.CompilerParams(
         approx_math=True,
         unsafe_no_auto_barriers=True,
@@ -77,7 +86,7 @@ def launch(
         reduction_scratch_bytes=2048 if warpgroups == 1 else 0,
     )
     return plgpu.kernel(
-        body,
+        named_body,
         out_type=outputs,
         scratch_types=scratch,
         compiler_params=params,
@@ -89,6 +98,25 @@ def launch(
         thread_name="warpgroup" if warpgroups > 1 else None,
         kernel_name=name.value,
     )
+
+
+def _name_module(name: KernelName) -> None:
+    """Makes a kernel's serialized module the same whenever it is lowered. It emits no instruction.
+
+    Mosaic would else write a running number into the module, to name its dumps. That number counts the kernels which
+    the process has lowered, so equal kernels would compile again and again, and programs would miss their caches.
+    """
+    if target.interpreting() or "MOSAIC_GPU_DUMP_TO" in os.environ:
+        return
+
+    @plgpu.inline_mgpu()
+    def set_name(_: Any) -> None:
+        operation = ir.InsertionPoint.current.block.owner.operation
+        while operation.parent is not None:
+            operation = operation.parent
+        operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name.value)
+
+    set_name()
 
 
 def block_index() -> Scalar:

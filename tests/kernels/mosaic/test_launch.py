@@ -1,4 +1,10 @@
+import re
+
+import jax
+import numpy as np
+
 from dsv4_jax.bench import profile
+from pallas_kernels.moe.routing import route
 from pallas_kernels.mosaic.launch import KernelName
 
 OPS = {
@@ -24,3 +30,13 @@ def test_a_profile_counts_every_kernel_under_its_op():
     for kernel in KernelName:
         want = next(op for start, op in OPS.items() if kernel.name.startswith(start))
         assert [op for op, starts in profile._OPS.items() if kernel.value.startswith(starts)] == [want]
+
+
+def test_a_kernel_lowers_to_the_same_bytes_whatever_came_before():
+    """Compiled kernels and programs are found by those bytes."""
+
+    def kernel_hash():
+        traced = jax.jit(lambda logits, bias: route(logits, bias, 2, 1.5)).trace(np.zeros((8, 16)), np.zeros(16))
+        return re.search(r'kernel_hash = "(.+?)", ', traced.lower(lowering_platforms=("cuda",)).as_text())[1]
+
+    assert kernel_hash() == kernel_hash()
