@@ -25,6 +25,7 @@ from dsv4_jax.model import Model
 from dsv4_jax.planning.job import Job
 from dsv4_jax.startup import lowered
 from dsv4_jax.startup.store import SIZE_VARIABLE
+from dsv4_jax.training.compiled import compile_steps
 from dsv4_jax.training.lora import add_lora
 from dsv4_jax.training.step import TrainState
 
@@ -104,11 +105,14 @@ def _time_compilation(config: Config) -> Results:
 
 
 def _time_lora_step(config: Config) -> Results:
+    """Takes the step as `dsv4 train` does."""
+    lowered.enable()
     state = TrainState.create(add_lora(Model(config, rngs=nnx.Rngs(0)), _LORA_RANK, rngs=nnx.Rngs(0)))
     length = min(_LORA_TOKENS, config.max_position_embeddings)
     tokens = np.random.default_rng(0).integers(2, config.vocab_size, (1, length), np.int32)
     start = time.perf_counter()
-    _, metrics = state.advance(tokens)
+    batch = (tokens, np.ones_like(tokens), np.ones_like(tokens, bool))
+    _, metrics = compile_steps(state, batch, ["sparse"])["sparse"](state, *batch)
     if metrics["skipped"]:
         raise ValueError("the step is not finite")
     return {"step_seconds": round(time.perf_counter() - start, 1)}

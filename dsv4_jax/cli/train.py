@@ -16,6 +16,7 @@ from dsv4_jax.cli import options
 from dsv4_jax.planning.estimate import least_offload
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload import placement
+from dsv4_jax.startup import lowered
 from dsv4_jax.training.recipe import MODES
 from dsv4_jax.training.signals import Stopped
 
@@ -132,6 +133,7 @@ def train(
     settings |= dataclasses.asdict(recipe)
     del settings["remat"]  # It changes the memory that a step takes, and not its result.
 
+    lowered.enable()
     with open_run_folder(out, device_mesh) as folder:
         if is_lora and checkpoint is None:
             if folder.record is None:

@@ -24,7 +24,7 @@ from dsv4_jax.startup.store import active_store
 from pallas_kernels.target import is_hopper
 
 _PACKAGES = (Path(__file__).parent.parent, Path(pallas_kernels.__file__).parent)
-_LIBRARIES = ("jax", "flax", "numpy", "ml_dtypes", "nvidia")
+_LIBRARIES = ("jax", "flax", "optax", "numpy", "ml_dtypes", "nvidia")
 """Every installed package whose name starts with one of these may change what is traced."""
 _SETTINGS = ("JAX_", "XLA_FLAGS", "MOSAIC_", "FLAX_", "CUDA_ROOT")
 """So may every environment variable that starts with one of these."""
@@ -44,7 +44,7 @@ def call(function: Callable[..., PyTree], description: str, *args: PyTree) -> Py
     """Inside `jit`, returns `function(*args)`, by a stored program if there is one.
 
     Args:
-        function: Returns arrays in lists and tuples, and closes over none.
+        function: Returns arrays in lists, tuples and dictionaries, and closes over none.
         description: Names the function, and tells apart all static values that it closes over.
         *args: Trees of arrays on one device.
     """

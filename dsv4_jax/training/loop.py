@@ -1,30 +1,20 @@
 """The loop of `dsv4 train`: step, log, validate, save."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
-import functools
 import time
-from collections.abc import Callable
-
-import jax
 
 from dsv4_jax import _device, _progress
 from dsv4_jax._progress import say
-from dsv4_jax.ops.attention import deterministic
 from dsv4_jax.parallel.sharding import replicate
-from dsv4_jax.runtime.offload.placement import host_bytes
 from dsv4_jax.training import validation
+from dsv4_jax.training.compiled import compile_steps
 from dsv4_jax.training.data.dataset import Dataset
 from dsv4_jax.training.data.packing import PackedRows
 from dsv4_jax.training.run.folder import RunFolder
 from dsv4_jax.training.signals import Stopped, StopSignals
-from dsv4_jax.training.step import TrainState, train_step
+from dsv4_jax.training.step import TrainState
 
 _MAX_SKIPPED_IN_A_ROW = 20
-
-_StepFunction = Callable[..., tuple[TrainState, dict[str, jax.Array]]]
-"""`train_step` for one stage."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +59,8 @@ class Loop:
         steps_done = int(state.step)
         if steps_done:
             say(f"Resuming after step {steps_done}.")
-        step_functions = self._compile(state, {recipe.stage(index) for index in range(steps_done, recipe.steps)})
+        stages = {recipe.stage(index) for index in range(steps_done, recipe.steps)}
+        step_functions = compile_steps(state, self._batch(state, 0), stages, self.deterministic)
         signals.defer()
 
         skipped_in_a_row = 0
@@ -113,17 +104,3 @@ class Loop:
 
     def _batch(self, state: TrainState, index: int) -> PackedRows:
         return replicate(self.dataset.training.batch(index, self.batch_size, self.seed), state.model.spec.mesh)
-
-    def _compile(self, state: TrainState, stages: set[str]) -> dict[str, _StepFunction]:
-        """Compiles all stages at once, so that one that does not fit fails before the first step."""
-        if host_bytes(state.model) and not self.deterministic:
-            # A model so deep that it is offloaded compiles far sooner layer by layer.
-            return {stage: functools.partial(train_step, stage=stage) for stage in stages}
-
-        options = {"xla_gpu_deterministic_ops": True} if self.deterministic else None
-        jitted = jax.jit(train_step, static_argnames="stage", donate_argnums=0, compiler_options=options)
-        batch = self._batch(state, 0)
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            with deterministic() if self.deterministic else contextlib.nullcontext():
-                jobs = {stage: pool.submit(jitted.lower(state, *batch, stage=stage).compile) for stage in stages}
-            return {stage: job.result() for stage, job in jobs.items()}
