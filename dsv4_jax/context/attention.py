@@ -61,20 +61,27 @@ class AttentionContext(TappedContext):
             rows = norm_rope_quantize(raw, None, options, backend)
             return window.kv_range.view(self._with_neighbours(rows, window.kv_range.max_count))
 
+        if not window.fits_ring or self.metadata.split_axes:
+            return self.cache_window_rows(norm_rope_quantize(raw, None, options, backend))
+
         assert window.row_sources is not None and window.ring_slots is not None
+        ring = norm_rope_quantize(raw, CacheWrite(self.kv_state.window, window.ring_slots), options, backend)
+        self.kv_state = self.kv_state._replace(window=ring)
+        return window.kv_range.view(Paged(ring, window.row_sources, 1))
+
+    def cache_window_rows(self, rows: Float[Array, "t d"]) -> KVView:
+        """Stores the tokens' finished KV rows in the cache's ring, and returns each token's sliding window."""
+        window = self.metadata.window
+        assert self.kv_state is not None and window.row_sources is not None and window.ring_slots is not None
+        rows = self._with_neighbours(rows, window.kv_range.max_count)
         ring = self.kv_state.window
-        if window.fits_ring and not self.metadata.split_axes:
-            ring = norm_rope_quantize(raw, CacheWrite(ring, window.ring_slots), options, backend)
+        if window.fits_ring:
+            ring = ring.put(window.ring_slots, rows)
             table = Paged(ring, window.row_sources, 1)
         else:
-            rows = self._with_neighbours(norm_rope_quantize(raw, None, options, backend), window.kv_range.max_count)
-            if window.fits_ring:
-                ring = ring.put(window.ring_slots, rows)
-                table = Paged(ring, window.row_sources, 1)
-            else:
-                # The barrier has the ring read before it is written. Else XLA copies it.
-                table, ring = lax.optimization_barrier((take_either(rows, ring, window.row_sources), ring))
-                ring = ring.put(window.ring_slots, rows)
+            # The barrier has the ring read before it is written. Else XLA copies it.
+            table, ring = lax.optimization_barrier((take_either(rows, ring, window.row_sources), ring))
+            ring = ring.put(window.ring_slots, rows)
         self.kv_state = self.kv_state._replace(window=ring)
         return window.kv_range.view(table)
 

@@ -1,5 +1,7 @@
 """Multi-token prediction (V4 report, section 2.1, which takes it from DeepSeek-V3)."""
 
+from collections.abc import Callable
+
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
@@ -32,6 +34,18 @@ class MTP(Block):
     @jax.jit
     def project(self, streams: Streams, next_embeddings: Float[Array, "t hidden"]) -> Streams:
         """The streams that this block starts from: each of the backbone's, projected, plus the next token's."""
-        from_token = self.e_proj(self.enorm(next_embeddings))
-        from_streams = self.h_proj(self.hnorm(streams))
-        return from_token[:, None] + from_streams
+        return first_streams(streams, next_embeddings, self.enorm, self.e_proj, self.hnorm, self.h_proj)
+
+
+def first_streams(
+    streams: Streams,
+    next_embeddings: Float[Array, "t hidden"],
+    enorm: Callable[[Array], Array],
+    e_proj: Callable[[Array], Array],
+    hnorm: Callable[[Array], Array],
+    h_proj: Callable[[Array], Array],
+) -> Streams:
+    """`MTP.project`, given its four modules or any functions in their place."""
+    from_token = e_proj(enorm(next_embeddings))
+    from_streams = h_proj(hnorm(streams))
+    return from_token[:, None] + from_streams

@@ -33,8 +33,13 @@ class Routing(NamedTuple):
 
 def golden(logits: Logits, bias: Bias, k: int, total: float) -> Routing:
     """Returns the routing by the equations at the top of this file, with the best expert first."""
-    _, experts = lax.top_k(lax.stop_gradient(jnp.sqrt(jax.nn.softplus(logits)) + bias), k)
+    _, experts = lax.top_k(lax.stop_gradient(biased_scores(logits, bias)), k)
     return Routing(experts, routing_weights(logits, experts, total))
+
+
+def biased_scores(logits: Logits, bias: Bias) -> Float32[Array, "t experts"]:
+    """Returns what the experts are ranked by."""
+    return jnp.sqrt(jax.nn.softplus(logits)) + bias
 
 
 @jax.jit

@@ -50,6 +50,13 @@ def per_device[W, S, R, Result](
     return mapped(weights, sharded, replicated)
 
 
+def as_device[Result](axis: str, devices: int, index: Int[Array, ""], function: Callable[[], Result]) -> Result:
+    """Returns what `function` gives on the device `index` of so many along one mesh axis, computed on one device."""
+    with _mesh_shape(tuple(devices if name == axis else 1 for name in AXES)):
+        on_each = jax.vmap(function, axis_name=axis, axis_size=devices)()
+    return jax.tree.map(lambda x: x[index], on_each)
+
+
 def _gather_fsdp(weight: Array, spec: PartitionSpec) -> Array:
     for axis, mesh_axes in enumerate(spec):
         if DATA in jax.tree.leaves(mesh_axes):

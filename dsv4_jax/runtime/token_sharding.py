@@ -42,7 +42,7 @@ def sharded_packed_metadata(mesh: Mesh | None, config: Config, segment_ids: Int[
     def on_device(_weights: None, local_ids: Array, _replicated: None) -> tuple[AttentionMetadata, None]:
         metadata = packed_metadata(config, collectives.all_gather(local_ids, CONTEXT).reshape(-1, length))
         if collectives.axis_size(CONTEXT) > 1:
-            metadata = _context_share(metadata)
+            metadata = context_share(metadata)
         return metadata, None
 
     return collectives.per_device(mesh, on_device, None, segment_ids.ravel())[0]
@@ -104,7 +104,7 @@ def _local_queries(metadata: AttentionMetadata, axes: tuple[str, ...]) -> Attent
     )
 
 
-def _context_share(metadata: AttentionMetadata) -> AttentionMetadata:
+def context_share(metadata: AttentionMetadata) -> AttentionMetadata:
     """This device's part of whole sequences. Its tables begin with the rows that it takes from the devices before."""
     metadata = _local_queries(metadata, (CONTEXT,))
     first_token = collectives.axis_index(CONTEXT) * metadata.num_tokens
