@@ -1,5 +1,6 @@
 from .analysis.compare import compare as compare
 from .analysis.goldens import goldens as goldens
+from .analysis.goldens.context_parallel import group_owners as group_owners
 from .analysis.intermediates import inspect as inspect
 from .analysis.model_diff import compare_models as compare_models
 from .analysis.plots import plot as plot
