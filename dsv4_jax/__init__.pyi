@@ -17,6 +17,7 @@ from .model import explain as explain
 from .model import init_cache as init_cache
 from .ops.attention import deterministic as deterministic
 from .parallel.mesh import make_mesh as make_mesh
+from .quant.named import from_codes as from_codes
 from .quant.named import quantize as quantize
 from .text.tokenizer import Tokenizer as Tokenizer
 from .training.lora import add_lora as add_lora

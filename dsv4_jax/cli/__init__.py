@@ -17,8 +17,9 @@ COMMANDS = {
     "inspect": "Describe a checkpoint from its headers, and say which kernel each op takes on this machine.",
     "plan": "Say how much memory each GPU needs for a job, and whether it fits. It allocates nothing.",
     "bench": "Check kernels against their goldens and time both, or time a whole model or a whole command.",
+    "vectors": "Write test vectors for a port of the ops to other hardware, and check the port's results.",
 }
-"""Each is the function of that name in the module of that name."""
+"""Each is the function of that name in the module of that name, or a tuple of the functions of its subcommands."""
 
 # Some versions of Typer use Click's class and some their own copy of it, and none exports it.
 _UsageError: Any = typer.BadParameter.__base__
@@ -51,7 +52,13 @@ def make_app(runnable: Collection[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(cls=_Group, help="DeepSeek-V4 in JAX.", add_completion=False, pretty_exceptions_enable=False)
     for name, summary in COMMANDS.items():
         function = getattr(importlib.import_module(f"{__name__}.{name}"), name) if name in runnable else lambda: None
-        app.command(name, cls=_Command, help=summary)(function)
+        if isinstance(function, tuple):
+            group = typer.Typer(cls=_Group, help=summary)
+            for subcommand in function:
+                group.command(cls=_Command)(subcommand)
+            app.add_typer(group, name=name)
+        else:
+            app.command(name, cls=_Command, help=summary)(function)
     return app
 
 

@@ -58,6 +58,18 @@ class Format:
         """The bits of a code that follow its leading 1."""
         return 1 if self.bits == 4 else 3
 
+    @property
+    def code_type(self) -> DTypeLike:
+        """The type of `Packed.codes`."""
+        if self.bits == 4:
+            return jnp.int8
+        return jnp.float8_e4m3fnuz if self.fnuz else jnp.float8_e4m3fn
+
+    def shape_of_scales(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of the scales of values that have this shape."""
+        extents = (1,) * (len(shape) - len(self.block)) + self.block
+        return tuple(-(-size // extent) for size, extent in zip(shape, extents, strict=True))
+
     def __str__(self) -> str:
         codes = "FP4 E2M1" if self.bits == 4 else "FP8 E4M3"
         if self.fnuz:
@@ -149,7 +161,7 @@ def quantize(x: Float[Array, "..."], format: Format) -> Packed:
     """Returns `x` rounded and packed in `format`. A NaN stays one; in FP4 it takes its whole block with it."""
     values, scales = _round(x, format)
     if format.bits == 8:
-        return Packed(values.astype(jnp.float8_e4m3fnuz if format.fnuz else jnp.float8_e4m3fn), scales, format)
+        return Packed(values.astype(format.code_type), scales, format)
     # E2M1 has no NaN, so the scale says it. `powers` reads that byte as infinity, and the codes of 0 make that NaN.
     has_nan = jnp.isnan(_split_into_blocks(values, format)).any(axis=-1)
     in_nan_block = jnp.repeat(has_nan, format.block[0], axis=-1)[..., : x.shape[-1]]

@@ -1,15 +1,16 @@
-"""The public `quantize`, which takes a format by its name and any array that a user may have."""
+"""The public `quantize` and `from_codes`, which take a format by its name and any array that a user may have."""
 
 from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from dsv4_jax import _checks
 from dsv4_jax.quant import formats
-from dsv4_jax.quant.formats import Packed
+from dsv4_jax.quant.formats import Format, Packed
 
 _FORMATS = {
     "fp8": formats.FP8_ACTIVATIONS,
@@ -47,6 +48,61 @@ def quantize(x: ArrayLike, format: str) -> Packed:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         array = array.astype(jnp.float32)
     return formats.quantize(_without_gradient(jnp.asarray(array)), chosen)
+
+
+def from_codes(codes: ArrayLike, scales: ArrayLike, format: str) -> Packed:
+    """Builds a packed array from its two parts, which may come from JAX, NumPy or torch. Nothing is rounded.
+
+    Args:
+        codes: In the format's FP8 type, or as bytes. In "mxfp4" a byte holds two, the earlier in its low nibble.
+        scales: One for each block: E8M0 in its own type or as bytes, or powers of two in another float type.
+        format: One of those of `quantize`.
+
+    Returns:
+        A packed array, as `quantize` gives.
+
+    Raises:
+        ValueError: If a type or a shape does not fit the format, or a scale is no power of two.
+
+    Example:
+        >>> from_codes(np.uint8([0x21, 0xF7]), [0.5], "mxfp4").dequantize()
+        Array([ 0.25,  0.5 ,  3.  , -3.  ], dtype=float32)
+    """
+    _checks.one_of("format", format, _FORMATS)
+    chosen = _FORMATS[format]
+    code_array = _checks.real_array("codes", codes)
+    if code_array.dtype not in (chosen.code_type, np.uint8, np.int8):
+        raise ValueError(f"codes in {format} must be bytes or {jnp.dtype(chosen.code_type)}, got {code_array.dtype}")
+    if code_array.ndim < len(chosen.block) or code_array.size == 0:
+        raise ValueError(f"codes of shape {list(code_array.shape)} cannot be in {chosen}")
+    packed = Packed(jnp.asarray(code_array.view(chosen.code_type)), _e8m0_bytes(scales), chosen)
+    expected = chosen.shape_of_scales(packed.shape)
+    if packed.scales.shape != expected:
+        raise ValueError(
+            f"scales must have shape {list(expected)} for {list(packed.shape)} values in {chosen}, "
+            f"got {list(packed.scales.shape)}"
+        )
+    return packed
+
+
+def _e8m0_bytes(scales: ArrayLike) -> Array:
+    array = _checks.real_array("scales", scales)
+    if array.dtype in (np.uint8, np.int8, jnp.float8_e8m0fnu):
+        return jnp.asarray(array.view(np.uint8))
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(f"scales must be bytes of E8M0, or floats, got {array.dtype}")
+    exponents = formats.exponents(jnp.asarray(array, jnp.float32))
+    if on_host := _checks.on_host(array, exponents):
+        given, biased = on_host
+        is_wrong = given.astype(np.float64) != 2.0 ** (biased.astype(int) - formats.E8M0_BIAS)
+        if is_wrong.any():
+            raise ValueError(f"each of scales must be a power of two that E8M0 holds, got {given[is_wrong][0]}")
+    return exponents
+
+
+def name_of(format: Format) -> str:
+    """Returns the name that `quantize` knows a format by."""
+    return next(name for name, known in _FORMATS.items() if known == format)
 
 
 @jax.custom_jvp

@@ -6,8 +6,12 @@ import functools
 import numpy as np
 
 import dsv4_jax as dsv4
+from dsv4_jax.analysis.conformance import gradients, solving
+from dsv4_jax.analysis.conformance.libraries import copy_into
+from dsv4_jax.analysis.conformance.report import Report
 from dsv4_jax.config.config import bundled
 from tests.analysis import ports
+from tests.analysis.ports import backward
 from tests.analysis.ports.machine import Machine
 from tests.analysis.ports.mistakes import RELEASE
 
@@ -38,3 +42,28 @@ def check(name, mode=RELEASE, config=CONFIG, cases=None, **options):
         if case.exception is not None:  # A planted mistake must show in the numbers.
             raise case.exception
     return report
+
+
+@functools.cache
+def _with_gradients(name, mode, config):
+    """For each case of the first case's shape: its inputs, cotangents, and the golden's gradients."""
+    definition = op_of(name, mode, config)._definition
+    cases = op_of(name, mode, config).cases()
+    shapes = {case: [x.shape for x in inputs.values()] for case, inputs in cases.items()}
+    solved = {}
+    for case, inputs in cases.items():
+        if shapes[case] == next(iter(shapes.values())):
+            cotangents = gradients.draw_cotangents(solving.golden_results(definition, inputs))
+            solved[case] = inputs, cotangents, gradients.pull_back(definition, "xla", inputs, cotangents)
+    return solved
+
+
+def check_gradients(name, mode=RELEASE, config=CONFIG, **options):
+    """The report on the NumPy port of the op's gradients."""
+    machine = Machine(config, *mode, **options)
+    reports = {}
+    for case, (inputs, cotangents, want) in _with_gradients(name, mode, config).items():
+        given = inputs | {f"d_{key}": cotangent for key, cotangent in cotangents.items()}
+        got = machine.call(getattr(backward, name), {key: copy_into("numpy", x) for key, x in given.items()})
+        reports[case] = gradients.judge_gradients(case, op_of(name, mode, config)._definition, got, want)
+    return Report(name, reports)

@@ -9,7 +9,7 @@ import sys
 
 import dsv4_jax as dsv4
 from tests.analysis import kit
-from tests.analysis.ports.mistakes import MISTAKES
+from tests.analysis.ports.mistakes import BACKWARD_MISTAKES, MISTAKES
 
 
 def outputs_of(report):
@@ -19,12 +19,14 @@ def outputs_of(report):
 def main(config):
     right = collections.defaultdict(list)
     wrong = collections.defaultdict(list)
-    for (name, mode), mistakes in MISTAKES.items():
+    forward = [(kit.check, *item) for item in MISTAKES.items()]
+    backward = [(kit.check_gradients, *item) for item in BACKWARD_MISTAKES.items()]
+    for check, (name, mode), mistakes in forward + backward:
         for float in kit.RIGHT_TYPES:
-            for output in outputs_of(kit.check(name, mode, config, float=float)):
+            for output in outputs_of(check(name, mode, config, float=float)):
                 right[output.tolerance].append((output, f"{name} in {mode}"))
         for mistake in mistakes:
-            if outputs := outputs_of(kit.check(name, mode, config, mistake=mistake)):
+            if outputs := outputs_of(check(name, mode, config, mistake=mistake)):
                 telling = max(outputs, key=lambda output: output.share_of_tolerance)
                 wrong[telling.tolerance].append((telling, f"`{name}`: {mistake}"))
 

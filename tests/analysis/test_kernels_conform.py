@@ -11,7 +11,6 @@ import pytest
 
 import dsv4_jax as dsv4
 from dsv4_jax.analysis.conformance import gradients, solving
-from dsv4_jax.analysis.conformance.judge import Expected, judge
 from pallas_kernels import target
 from tests.analysis import kit
 from tests.analysis.ports.mistakes import BEFORE_ROUNDING, EXACT, FNUZ_KEYS, FP8_KEYS, MXFP8, RELEASE
@@ -49,7 +48,7 @@ def test_a_kernels_gradients_are_within_their_tolerance(name):
     inputs = solving.hard_case(name, definition, next(iter(definition.cases)))
     cotangents = gradients.draw_cotangents(jax.eval_shape(lambda: solving.golden_results(definition, inputs)))
     got, want = (gradients.pull_back(definition, backend, inputs, cotangents) for backend in ("pallas", "xla"))
-    report = judge(name, got, Expected(gradients.outputs_of(definition, inputs), jax.device_get(want), {}, None))
+    report = gradients.judge_gradients(name, definition, got, want)
     print(report)
     assert report
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
 
 from dsv4_jax.analysis.conformance.random_inputs import RandomInputs
-from dsv4_jax.analysis.conformance.tolerances import Tolerance
+from dsv4_jax.analysis.conformance.tolerances import BFLOAT16_GRADIENT, Tolerance
 from dsv4_jax.config.config import Config
 from dsv4_jax.quant.formats import Format
 from dsv4_jax.quant.numerics import Numerics
@@ -63,6 +63,8 @@ class Definition(abc.ABC):
 
     has_kernel: ClassVar[bool] = True
     has_gradient: ClassVar[bool] = True
+    gradient_tolerance: ClassVar[Tolerance] = BFLOAT16_GRADIENT
+    """Unless the mode is in float32."""
     rounds_rows: ClassVar[bool] = False
     """Whether its last step rounds rows to the KV cache's format, or to the indexer's."""
 

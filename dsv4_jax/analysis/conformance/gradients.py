@@ -11,22 +11,14 @@ from jaxtyping import Array
 
 from dsv4_jax.analysis.conformance import tolerances
 from dsv4_jax.analysis.conformance.definition import Definition, Inputs, Output
-from dsv4_jax.analysis.conformance.judge import by_name
+from dsv4_jax.analysis.conformance.judge import Expected, by_name, judge
+from dsv4_jax.analysis.conformance.report import CaseReport
 from dsv4_jax.quant.formats import Packed
-
-PREFIX = "d_"
-"""The gradient of the input `x` is the result `d_x`."""
 
 
 def differentiable(inputs: Inputs) -> list[str]:
     """The names of the inputs that have a gradient: all floats that are not packed."""
     return [name for name, x in inputs.items() if not isinstance(x, Packed) and jnp.issubdtype(x.dtype, jnp.floating)]
-
-
-def outputs_of(definition: Definition, inputs: Inputs) -> dict[str, Output]:
-    """Describes the gradients, under their names."""
-    tolerance = tolerances.of_gradients(definition.numerics)
-    return {PREFIX + name: Output(definition.parameters[name].axes, tolerance) for name in differentiable(inputs)}
 
 
 def draw_cotangents(results: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
@@ -40,7 +32,7 @@ def draw_cotangents(results: Mapping[str, Any], seed: int = 0) -> dict[str, np.n
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def pull_back(definition: Definition, backend: str, inputs: Inputs, cotangents: Mapping[str, Any]) -> dict[str, Array]:
-    """Returns the gradients of Σ cotangent · result over the results that have a cotangent, under their names."""
+    """Returns the gradients of Σ cotangent · result over the results that have a cotangent, by input."""
 
     def run(varied: Inputs) -> dict[str, Array]:
         results = by_name(definition.run(backend, **inputs | varied), list(definition.outputs))
@@ -48,4 +40,16 @@ def pull_back(definition: Definition, backend: str, inputs: Inputs, cotangents: 
 
     _, pullback = jax.vjp(run, {name: inputs[name] for name in differentiable(inputs)})
     (gradients,) = pullback(dict(cotangents))
-    return {PREFIX + name: gradient for name, gradient in gradients.items()}
+    return gradients
+
+
+def judge_gradients(case: str, definition: Definition, got: Mapping[str, Any], want: Mapping[str, Any]) -> CaseReport:
+    """Judges the gradients that `want` has. In the report, that of the input `x` is called `gradients.x`."""
+
+    def renamed[T](by_input: Mapping[str, T]) -> dict[str, T]:
+        return {f"gradients.{name}": value for name, value in by_input.items()}
+
+    tolerance = tolerances.by_type(definition.numerics, definition.gradient_tolerance, tolerances.FLOAT32_GRADIENT)
+    outputs = {name: Output(definition.parameters[name].axes, tolerance) for name in want}
+    wanted = {name: np.asarray(gradient) for name, gradient in want.items()}
+    return judge(case, renamed(got), Expected(renamed(outputs), renamed(wanted), state={}, scores=None))

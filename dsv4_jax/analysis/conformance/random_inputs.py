@@ -3,10 +3,10 @@
 import functools
 import math
 import statistics
+from typing import cast
 
-import ml_dtypes
 import numpy as np
-from jaxtyping import Float32, Int32, Shaped, UInt8
+from jaxtyping import Array, Float32, Int32, Shaped, UInt8
 
 from dsv4_jax import _device
 from dsv4_jax.quant.formats import E8M0_BIAS, Format, Packed
@@ -76,19 +76,16 @@ class RandomInputs:
         code_shape = (*shape[:-1], shape[-1] * format.bits // 8)
         self.reserve(math.prod(code_shape))
         random_bytes = self.numpy.integers(0, 256, code_shape, np.uint8)
-        if format.bits == 4:
-            return Packed(random_bytes.view(np.int8), self._scales(shape, format, std / _FP4_RMS), format)  # pyright: ignore[reportArgumentType]
-        return Packed(_normal_fp8(format)[random_bytes], self._scales(shape, format, std / _FP8_RMS), format)  # pyright: ignore[reportArgumentType]
+        codes = random_bytes.view(np.int8) if format.bits == 4 else _normal_fp8(format)[random_bytes]
+        scales = self._scales(shape, format, std / (_FP4_RMS if format.bits == 4 else _FP8_RMS))
+        return Packed(cast(Array, codes), cast(Array, scales), format)
 
     def rows(self, *shape: int, format: Format | None) -> Packed | Float32[np.ndarray, "..."]:
         """Returns values of about unit size that `format`, if there is one, holds exactly."""
         return self.normal(*shape) if format is None else self.packed(*shape, format=format)
 
     def _scales(self, shape: tuple[int, ...], format: Format, typical: float) -> UInt8[np.ndarray, "..."]:
-        extents = (1,) * (len(shape) - len(format.block)) + format.block
-        *rows, columns = np.indices(
-            [-(-size // extent) for size, extent in zip(shape, extents, strict=True)], sparse=True
-        )
+        *rows, columns = np.indices(format.shape_of_scales(shape), sparse=True)
         # The exponents cycle down the rows and up the columns, so neighbours differ and so does the transpose.
         place_in_cycle = (self.numpy.integers(3) + sum(rows)) % 3 - columns % 3
         exponents = E8M0_BIAS + round(math.log2(typical / _BLOCK_RMS)) + _BLOCK_EXPONENTS
@@ -100,4 +97,4 @@ def _normal_fp8(format: Format) -> Shaped[np.ndarray, " 256"]:
     """The codes at 256 quantiles of a normal distribution."""
     normal = statistics.NormalDist(sigma=_FP8_RMS)
     quantiles = np.array([normal.inv_cdf((place + 0.5) / 256) for place in range(256)])
-    return quantiles.astype(ml_dtypes.float8_e4m3fnuz if format.fnuz else ml_dtypes.float8_e4m3fn)
+    return quantiles.astype(format.code_type)

@@ -53,7 +53,9 @@ FLOAT32_CHOICE = Tolerance("choice in float32", 2e-6, 2e-6)
 """For a choice, the error is how far from the k-th best score a member lies that was swapped."""
 BFLOAT16_CHOICE = Tolerance("choice in bfloat16", 0.015, 0.015)
 FLOAT32_GRADIENT = Tolerance("float32 gradient", 2e-3, 5e-5, around="array")
-BFLOAT16_GRADIENT = Tolerance("bfloat16 gradient", 0.4, 0.015, around="array")
+BFLOAT16_GRADIENT = Tolerance("bfloat16 gradient", 0.3, 0.015, around="array")
+CLAMPED_GRADIENT = Tolerance("gradient through a clamp", 1.5, 0.03, around="array")
+"""In bfloat16 some values lie exactly on the clamp, where JAX passes half of the gradient and torch all of it."""
 
 
 def by_type(numerics: Numerics, in_bfloat16: Tolerance = BFLOAT16, in_float32: Tolerance = FLOAT32) -> Tolerance:
@@ -66,8 +68,3 @@ def of_rows(numerics: Numerics, format: Format | None) -> Tolerance:
     if format is None:
         return by_type(numerics, FUSED)
     return FP4_ROWS if format.bits == 4 else FP8_ROWS
-
-
-def of_gradients(numerics: Numerics) -> Tolerance:
-    """For the gradient of any op."""
-    return by_type(numerics, BFLOAT16_GRADIENT, FLOAT32_GRADIENT)

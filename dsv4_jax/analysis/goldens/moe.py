@@ -76,6 +76,8 @@ class Routing(Definition):
 class _SwiGLU(Definition):
     """What the routed experts and the shared one have in common."""
 
+    gradient_tolerance = tolerances.CLAMPED_GRADIENT
+
     @property
     def outputs(self) -> Mapping[str, Output]:
         return dict(y=Output("tokens channels", tolerances.by_type(self.numerics, tolerances.TWO_LINEARS)))

@@ -215,3 +215,14 @@ MISTAKES = {
     ("indexer", FNUZ_KEYS): ["no ReLU"],
     ("compressor_4", BEFORE_ROUNDING): ["the last rounding is kept"],
 }
+
+BACKWARD_MISTAKES = {
+    ("attention", RELEASE): [
+        "lse has no gradient",
+        "the sink has no gradient",
+        "a row is only a value",
+        "a row keeps its last token's gradient",
+    ],
+    ("shared_expert", RELEASE): ["the clamps pass every gradient", "SiLU's slope is the sigmoid"],
+    ("attention", EXACT): ["bfloat16 in exact numerics"],
+}
