@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from dsv4_jax.analysis.conformance import libraries, tolerances
+from dsv4_jax.analysis.conformance import tolerances
 from dsv4_jax.analysis.conformance.definition import Case, Definition, Inputs, Output, Parameter, int32
 from dsv4_jax.analysis.conformance.random_inputs import RandomInputs
 from dsv4_jax.analysis.goldens import paged
@@ -97,11 +97,16 @@ class Indexer(_Picking):
         return inputs | dict(weights=-abs(inputs["weights"]))
 
     def _ties(self, random: RandomInputs) -> Inputs:
-        """There are only seven different keys. Some tokens score every key 0, or -0."""
+        """There are only seven different keys. Some tokens score every key 0, or -0.
+
+        All values are small integers, so each sum is exact. Else a right port could score equal keys differently, as a
+        BLAS does that sums the last rows of a matrix in another order.
+        """
         inputs = self.draw(random, _TOKENS)
-        keys = libraries.values_of(inputs["keys"])
-        inputs["weights"][::4] *= 0
-        return inputs | dict(keys=keys[random.numpy.integers(0, min(7, len(keys)), len(keys))])
+        q, weights, keys = (random.normal(*inputs[name].shape).round().clip(-2, 2) for name in ("q", "weights", "keys"))
+        weights[::4] *= 0
+        keys = keys[random.numpy.integers(0, min(7, len(keys)), len(keys))]
+        return inputs | dict(q=q, weights=weights, keys=keys)
 
 
 class IndexScores(Indexer):
