@@ -121,11 +121,7 @@ class Op:
     def _check_case(self, port: Callable[..., Any], library: str, name: str) -> CaseReport:
         if name not in self._solved:
             inputs = solving.hard_case(self.name, self._definition, name)
-            results = solving.golden_results(self._definition, inputs)
-            expected = solving.expected_of(
-                self._definition, inputs, results, solving.scores_of(self._definition, inputs)
-            )
-            self._solved[name] = _Solved(jax.device_get(inputs), expected)
+            self._solved[name] = _Solved(jax.device_get(inputs), solving.solve(self._definition, inputs))
         inputs, expected = self._solved[name]
         copies = {key: libraries.copy_into(library, inputs[key]) for key in self._definition.parameters}
         try:

@@ -62,3 +62,8 @@ def expected_of(
     outputs = definition.outputs
     state = {name: libraries.values_of(inputs[name]) for name, output in outputs.items() if output.is_state}
     return Expected(outputs, {name: libraries.values_of(results[name]) for name in outputs}, state, scores)
+
+
+def solve(definition: Definition, inputs: Inputs) -> Expected:
+    """Runs the golden on inputs that `checked_inputs` gave, and gathers what a port is judged against."""
+    return expected_of(definition, inputs, golden_results(definition, inputs), scores_of(definition, inputs))

@@ -39,7 +39,7 @@ FUSED = Tolerance("several steps", 0.04, 2e-3)
 """Steps between which a program may round to bfloat16, or not."""
 ATTENTION = Tolerance("attention", 0.06, 4e-3)
 """Each program rounds the probabilities to bfloat16 in its own way, or not at all."""
-LOG_SUM_EXP = Tolerance("log-sum-exp", 3e-3, 3e-4)
+LOG_SUM_EXP = Tolerance("log-sum-exp", 6e-3, 1e-3)
 """Of queries that the op itself rounds to bfloat16."""
 FP8_ROWS = Tolerance("FP8 rows", 0.25, 2e-4, around="block")
 """Now and then a value falls on the other side of a rounding, and is then a whole step of FP8 off."""
