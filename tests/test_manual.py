@@ -9,8 +9,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 from tests.training.small import command
@@ -27,6 +25,9 @@ def samples(page):
 @pytest.mark.manual
 @pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
 def test_a_notebook_runs_and_draws_the_pictures_that_it_is_committed_with(file):
+    import nbclient  # Not at the top, so that `pytest -m gpu` needs no Jupyter.
+    import nbformat
+
     def pictures():
         return sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
 

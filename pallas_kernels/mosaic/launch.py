@@ -116,7 +116,7 @@ def _name_module(name: KernelName) -> None:
             operation = operation.parent
         operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name.value)
 
-    set_name()
+    set_name()  # pyright: ignore[reportCallIssue]
 
 
 def block_index() -> Scalar:
