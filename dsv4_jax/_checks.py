@@ -6,7 +6,6 @@ Each takes the name that the user knows the value by, and raises a ValueError of
 import json
 import math
 import numbers
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+
+from dsv4_jax import _torch
 
 
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -40,22 +41,13 @@ def one_of(name: str, value: Any, options: Collection[Any]) -> None:
 
 def real_array(name: str, value: Any) -> np.ndarray | jax.Array:
     """Returns real numbers as an array of their own type. They may come from JAX, NumPy or torch, or in lists."""
-    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
-    if torch is not None and isinstance(value, torch.Tensor):
-        array = _from_torch(value)
+    if _torch.is_tensor(value):
+        array = _torch.to_numpy(value)
     else:
         array = value if isinstance(value, jax.Array) else _as_array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise ValueError(f"{name} must hold real numbers, got {value!r:.60}")
     return array
-
-
-def _from_torch(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    if not tensor.is_floating_point() or tensor.element_size() >= 4:
-        return tensor.numpy()
-    # torch does not hand bfloat16 or FP8 to NumPy. float32 holds them exactly, and JAX has types of the same names.
-    return tensor.float().numpy().astype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
 
 
 def _as_array(name: str, value: Any) -> np.ndarray | jax.Array:

@@ -28,6 +28,7 @@ if not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu":
 
 import dataclasses
 import functools
+import importlib.util
 import json
 import sys
 
@@ -66,6 +67,16 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    """The Python that DSV4_TEST_TORCH_PYTHON names, or else this one if it has torch."""
+    if python := os.environ.get("DSV4_TEST_TORCH_PYTHON"):
+        return python
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))):
+        pytest.skip("needs torch, transformers and accelerate, here or in DSV4_TEST_TORCH_PYTHON")
+    return sys.executable
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,10 @@ import pytest
 
 import dsv4_jax as dsv4
 from dsv4_jax.analysis.conformance import solving
-from dsv4_jax.analysis.conformance.libraries import copy_into
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS
 from tests.analysis import kit, ports
 from tests.analysis.ports.machine import Machine
-from tests.analysis.ports.mistakes import BACKWARD_MISTAKES, FNUZ_KEYS, MISTAKES, RELEASE
+from tests.analysis.ports.mistakes import BACKWARD_MISTAKES, MISTAKES, RELEASE
 
 MARGIN = 2
 """Each limit is at least so many times a right port's error, and each mistake is so many times past a limit."""
@@ -121,23 +120,6 @@ def test_a_port_that_raises_or_gives_the_wrong_form_differs_in_every_case(port, 
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(kit.op_of("norm"))
-
-
-def test_a_port_in_torch_gets_true_types_and_may_write_its_state_in_place():
-    torch = pytest.importorskip("torch")
-    op = kit.op_of("paged_index_compressor", FNUZ_KEYS)
-
-    def port(**inputs):
-        pages = inputs["pages"]
-        assert (pages.codes.dtype, inputs["weight"].dtype) == (torch.float8_e4m3fnuz, torch.bfloat16)
-        ring, new_pages = op.golden(**inputs)
-        inputs["ring"].copy_(copy_into("torch", ring))
-        pages.codes.copy_(copy_into("torch", new_pages.codes))
-        pages.scales.copy_(copy_into("torch", new_pages.scales))
-        return inputs["ring"], pages
-
-    assert op.check(port, arrays="torch")
-    assert not op.check(lambda ring, pages, **_: (ring, pages.dequantize()), arrays="torch")
 
 
 # State.

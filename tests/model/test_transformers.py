@@ -5,12 +5,10 @@ torch, transformers and accelerate.
 """
 
 import dataclasses
-import importlib.util
 import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -25,15 +23,6 @@ from tests.helpers import arrays, assert_same_logits, edit_json, error, with_rea
 
 TEXTS = ["def main():\n    return 'é'\n", "x"]
 SCRIPT = Path(__file__).with_name("transformers_side.py")
-
-
-@pytest.fixture(scope="module")
-def torch_python():
-    if python := os.environ.get("DSV4_TEST_TORCH_PYTHON"):
-        return python
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))):
-        pytest.skip("needs torch, transformers and accelerate, here or in DSV4_TEST_TORCH_PYTHON")
-    return sys.executable
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,5 @@
 """The public `quantize`, and the packed arrays that it returns."""
 
-import sys
-import types
-
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -66,50 +63,3 @@ def test_a_gradient_is_refused_with_a_recipe_that_gives_one(format):
     with pytest.raises(ValueError, match="no gradient"):
         jax.grad(lambda x: dsv4.quantize(x, format).dequantize().sum())(x)
     np.testing.assert_array_equal(jax.grad(straight_through)(x), np.ones((3, 32)))
-
-
-class Tensor:
-    """Stands in for torch's, which cannot give NumPy a bfloat16, or anything that has a gradient."""
-
-    def __init__(self, array, requires_grad=True):
-        self._array = array
-        self._requires_grad = requires_grad
-        self.dtype = f"torch.{array.dtype}"
-
-    def detach(self):
-        return Tensor(self._array, False)
-
-    def cpu(self):
-        return self
-
-    def float(self):
-        return Tensor(self._array.astype(np.float32), self._requires_grad)
-
-    def is_floating_point(self):
-        return jnp.issubdtype(self._array.dtype, jnp.floating)
-
-    def element_size(self):
-        return self._array.itemsize
-
-    def numpy(self):
-        if self._requires_grad or self._array.dtype == ml_dtypes.bfloat16:
-            raise TypeError("cannot be converted")
-        return self._array
-
-
-@pytest.fixture(params=["stand-in", "torch"])
-def as_tensor(request, monkeypatch):
-    """Makes a bfloat16 tensor that requires a gradient."""
-    if request.param == "torch":
-        torch = pytest.importorskip("torch")
-        return lambda x: torch.tensor(x).bfloat16().requires_grad_()
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor))
-    return lambda x: Tensor(x.astype(ml_dtypes.bfloat16))
-
-
-def test_torch_tensors_are_taken_as_arrays(as_tensor):
-    x = np.eye(1, 16, dtype=np.float32) * 6
-    np.testing.assert_array_equal(dsv4.quantize(as_tensor(x), "mxfp4").dequantize(), x)
-    assert dsv4.compare(as_tensor(x), x) and not dsv4.compare(x, as_tensor(2 * x))
-    hadamard = dsv4.goldens(dsv4.Config.preset("tiny"))["hadamard"]
-    np.testing.assert_array_equal(hadamard.golden(x=as_tensor(x)), np.full((1, 16), 1.5))

@@ -1,7 +1,6 @@
 """Hands arrays to a port in JAX, NumPy or torch, and takes its results back. Only a port in torch imports torch."""
 
 import dataclasses
-import importlib
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float32
 
-from dsv4_jax import _checks
+from dsv4_jax import _checks, _torch
 from dsv4_jax.quant.formats import Format, Packed
 
 LIBRARIES = ("jax", "numpy", "torch")
@@ -44,17 +43,7 @@ def copy_into(library: str, value: Any) -> Any:
         return ForeignPacked(codes, scales, value.format, library)
     if library == "jax":
         return jnp.array(value)
-    return np.array(value) if library == "numpy" else _to_torch(np.array(value))
-
-
-def _to_torch(array: np.ndarray) -> Any:
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        raise ValueError('arrays="torch" needs torch, which is not installed') from None
-    # torch takes neither bfloat16 nor FP8 from NumPy, so the bits go across as integers.
-    bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
-    return bits.view(getattr(torch, array.dtype.name))
+    return np.array(value) if library == "numpy" else _torch.from_numpy(np.array(value))
 
 
 def as_array(name: str, value: Any) -> Any:
