@@ -69,6 +69,7 @@ def test_a_report_names_the_case_and_the_rows_and_channels_that_are_off():
         "attention DIFFERS in 1 of 5 cases: extreme_sinks.\n"
         "  extreme_sinks: out is off at tokens 3-5, 9; heads 1; channels 448-511: largest error"
     )
+    assert repr(report).endswith("\n  It agrees in random, few_rows, leading_gaps, large_logits.")
     bars, heatmap, _ = report.plot().axes
     assert [bar.get_width() > 1 for bar in bars.patches] == [name == "extreme_sinks" for name in report.cases]
     assert np.flatnonzero(heatmap.images[0].get_array().max(axis=1) > 0.1).tolist() == [3, 4, 5, 9]
@@ -77,10 +78,12 @@ def test_a_report_names_the_case_and_the_rows_and_channels_that_are_off():
 @pytest.mark.parametrize(
     ("name", "mistake", "failed", "words"),
     [
-        ("paged_compressor_4", "no overlap in decode", ["decode"], "pages is off at pages"),
+        ("paged_compressor_4", "no overlap in decode", ["decode", "block_scales"], "pages is off at pages"),
+        ("moe", "the routing weight comes after w2", None, "random: y is off at tokens all; channels all"),
+        ("moe", "the routing weight comes after w2", None, "(OVER the limit 0.004); many errors are small"),
         ("paged_compressor_4", "a request's slot is its place in the batch", None, "state is overwritten"),
         ("indexer", "the last of equal scores wins", ["ties"], "a later one is chosen over an earlier one"),
-        ("indexer", "picks are padded with 0", None, "a place is chosen twice"),
+        ("indexer", "picks are padded with 0", None, "an index is chosen twice"),
         ("compressor_4", "softmax without its maximum", ["large_gates"], "a NaN or an infinity"),
     ],
 )

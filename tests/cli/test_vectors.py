@@ -121,7 +121,7 @@ def test_a_result_may_be_packed_and_one_that_differs_is_drawn(run, written, resu
         tensors["outputs.pages.scales"] = tensors["outputs.pages.scales"] + np.uint8(change)
         save(results / "paged_index_compressor" / file.name, tensors)
     _, out, _ = run("vectors", "check", written / "vectors", results, "--plots", tmp_path / "plots")
-    assert "paged_index_compressor DIFFERS in 1 of 5 cases: drafts." in out
+    assert "paged_index_compressor DIFFERS in 1 of 6 cases: drafts." in out
     assert [file.name for file in (tmp_path / "plots").iterdir()] == ["paged_index_compressor.png"]
 
 
@@ -134,7 +134,7 @@ def without(name):
     [
         (Path.unlink, [], "there is no file"),
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), [], "is cut short"),
-        (without("outputs.lse"), [], "lacks outputs.lse"),
+        (without("outputs.lse"), [], "lacks outputs.lse, and has "),
         (without("gradients.q"), ["--gradients"], "lacks gradients.q"),
     ],
 )

@@ -94,11 +94,11 @@ def of_choice(
 
 def _fault_of_set(chosen: np.ndarray, wanted: np.ndarray, scores: Float32[np.ndarray, " n"]) -> str | None:
     if not np.isin(chosen, np.flatnonzero(scores > -np.inf)).all():
-        return "a place is chosen that the token does not see"
+        return "an index is chosen that the token does not see"
     if len(np.unique(chosen)) < len(chosen):
-        return "a place is chosen twice"
+        return "an index is chosen twice"
     if len(chosen) != len(wanted):
-        return f"{len(chosen)} places are chosen, and not {len(wanted)}"
+        return f"the number of chosen indices is {len(chosen)}, and not {len(wanted)}"
     return None
 
 

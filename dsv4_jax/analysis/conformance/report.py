@@ -46,12 +46,17 @@ class OutputReport:
         report = OutputReport(name, float(errors.max(initial=0)), measured.mean, tolerance)
         if report:
             return report
-        is_off = errors > (tolerance.largest if report.largest > tolerance.largest else tolerance.mean)
+        is_off = errors > tolerance.largest
+        remark = measured.remark
+        # If the errors within their limit make up most of a mean that is too large, the few others would mislead.
+        if report.mean > tolerance.mean and errors[~is_off].sum() > errors[is_off].sum():
+            is_off = errors > tolerance.mean
+            remark = remark or "many errors are small, as when a rounding is missing, added or misplaced"
         where = {}
         for axis, axis_name in enumerate(axes):
             other_axes = tuple(other for other in range(errors.ndim) if other != axis)
             where[axis_name] = np.flatnonzero(is_off.any(axis=other_axes)).tolist()
-        return dataclasses.replace(report, where=where, errors=errors, remark=measured.remark)
+        return dataclasses.replace(report, where=where, errors=errors, remark=remark)
 
     @property
     def share_of_tolerance(self) -> float:
@@ -66,15 +71,17 @@ class OutputReport:
         return self.share_of_tolerance <= 1
 
     def __repr__(self) -> str:
-        measures = (
-            f"largest error {self.largest:.2g} (limit {self.tolerance.largest:.2g}), "
-            f"mean {self.mean:.2g} (limit {self.tolerance.mean:.2g})"
-        )
+        largest = _beside_limit(self.largest, self.tolerance.largest)
+        measures = f"largest error {largest}, mean {_beside_limit(self.mean, self.tolerance.mean)}"
         if self.errors is None:
             return f"{self.name} agrees: {measures}"
         places = zip(self.where.items(), self.errors.shape, strict=True)
         where = "; ".join(f"{axis} {_runs(indices, length)}" for (axis, indices), length in places)
         return f"{self.name} is off at {where}: {measures}" + (f"; {self.remark}" if self.remark else "")
+
+
+def _beside_limit(error: float, limit: float) -> str:
+    return f"{error:.2g} ({'OVER the limit' if error > limit else 'limit'} {limit:.2g})"
 
 
 def _runs(indices: Sequence[int], length: int) -> str:
@@ -138,11 +145,16 @@ class Report:
 
     def __repr__(self) -> str:
         if self:
-            headline = f"{self.op} agrees in {len(self.cases)} of {len(self.cases)} cases."
+            lines = [
+                f"{self.op} agrees in {len(self.cases)} of {len(self.cases)} cases.",
+                *map(repr, self.cases.values()),
+            ]
         else:
-            headline = f"{self.op} DIFFERS in {len(self.failed)} of {len(self.cases)} cases: {', '.join(self.failed)}."
-        failed_first = sorted(self.cases.values(), key=bool)
-        return "\n".join([headline, *map(repr, failed_first)]).replace("\n", "\n  ")
+            lines = [f"{self.op} DIFFERS in {len(self.failed)} of {len(self.cases)} cases: {', '.join(self.failed)}."]
+            lines += [repr(self.cases[name]) for name in self.failed]
+            if agreeing := [name for name, case in self.cases.items() if case]:
+                lines.append(f"It agrees in {', '.join(agreeing)}.")
+        return "\n".join(lines).replace("\n", "\n  ")
 
     def plot(self, case: str | None = None) -> "Figure":
         """Draws how much of its tolerance each case uses and, beside that, where one case is off.

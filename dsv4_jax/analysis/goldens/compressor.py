@@ -88,6 +88,13 @@ class AnyCompressor(Definition):
             weight=random.normal(self.d),
         )
 
+    def with_block_scales(self, case: Case, random: RandomInputs) -> Inputs:
+        """Draws a case, and changes the norm's weight so that the rows show which scale each block was rounded with."""
+        inputs = case(random)
+        if self.for_indexer:  # The Hadamard transform evens a key's blocks out. This tries the floor of their amax.
+            return inputs | dict(weight=2.0**-28 * inputs["weight"])
+        return inputs | dict(weight=gains_by_block(self.d) * inputs["weight"])
+
     def compress(self, ctx: AttentionContext, backend: str, **tokens: Array) -> KVView:
         """Does what the layer does after its two projections, for the inputs that `draw_tokens` names."""
         return ctx.compressed_kv(self.compression, self.pooling_inputs(ctx, **tokens), self.options, backend)
@@ -121,7 +128,7 @@ class Compressor(AnyCompressor):
             one_group=functools.partial(self.draw, tokens=self.ratio),
             large_gates=self._large_gates,
             small_values=self._small_values,
-            block_scales=self._block_scales,
+            block_scales=functools.partial(self.with_block_scales, self._many_groups),
         )
 
     def _many_groups(self, random: RandomInputs) -> Inputs:
@@ -137,12 +144,6 @@ class Compressor(AnyCompressor):
         """The norm's eps counts."""
         inputs = self._many_groups(random)
         return inputs | dict(values=math.sqrt(self.config.rms_norm_eps) * inputs["values"])
-
-    def _block_scales(self, random: RandomInputs) -> Inputs:
-        inputs = self._many_groups(random)
-        if self.for_indexer:  # The Hadamard transform evens a key's blocks out. This tries the floor of their amax.
-            return inputs | dict(weight=2.0**-28 * inputs["weight"])
-        return inputs | dict(weight=gains_by_block(self.d) * inputs["weight"])
 
 
 class CompressorCache(NamedTuple):
@@ -224,6 +225,11 @@ class PagedCompressor(paged.OnPagedCache, AnyCompressor):
         ring = state.ring.plain.reshape(ring.shape)
         pages, rope_pages = paged.from_store(state.pages, like=pages)
         return IndexCompressorCache(ring, pages) if rope_pages is None else CompressorCache(ring, pages, rope_pages)
+
+    @property
+    def cases(self) -> Mapping[str, Case]:
+        cases = super().cases
+        return {**cases, "block_scales": functools.partial(self.with_block_scales, cases["decode"])}
 
     def draw_batch(self, batch: Batch, random: RandomInputs) -> Inputs:
         batch = batch.with_shared_pages()

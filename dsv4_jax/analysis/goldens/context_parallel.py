@@ -158,7 +158,8 @@ class RankCompressor(_OnOneRank, AnyCompressor):
 
     @property
     def cases(self) -> Mapping[str, Case]:
-        return _hard_cases(self.ratio, self.draw_rank)
+        cases = _hard_cases(self.ratio, self.draw_rank)
+        return {**cases, "block_scales": functools.partial(self.with_block_scales, cases["middle_rank"])}
 
 
 class RankAttention(_OnOneRank):

@@ -101,16 +101,23 @@ class _SwiGLU(Definition):
         return dict(
             random=functools.partial(self.draw_case, tokens=PREFILL_TOKENS),
             decode=functools.partial(self.draw_case, tokens=DECODE_TOKENS),
-            clamped=functools.partial(self._scaled, 4),
-            small=functools.partial(self._scaled, 1 / 8),
+            clamped=self._clamped,
+            small=self._small,
             closed_gates=self._closed_gates,
             block_scales=self._block_scales,
         )
 
-    def _scaled(self, factor: float, random: RandomInputs) -> Inputs:
-        """Large inputs mostly reach the clamps. Small ones stay where SiLU bends."""
+    def _clamped(self, random: RandomInputs) -> Inputs:
+        """Most values reach the clamps."""
         inputs = self.draw_case(random, PREFILL_TOKENS)
-        return inputs | dict(x=factor * inputs["x"])
+        return inputs | dict(x=4 * inputs["x"])
+
+    def _small(self, random: RandomInputs) -> Inputs:
+        """The gates stay where SiLU bends. Some tokens are so small that the floor of amax rounds w2's input to 0."""
+        inputs = self.draw_case(random, PREFILL_TOKENS)
+        inputs["x"] /= 8
+        inputs["x"][::16] *= 2.0**-20
+        return inputs
 
     def _closed_gates(self, random: RandomInputs) -> Inputs:
         """Half of the gates are far below -limit, and the others so near 0 that a clamp from below would show."""

@@ -27,10 +27,10 @@ def rows_of_three_sizes(config: Config, random: RandomInputs, *shape: int) -> Fl
 def gains_by_block(width: int) -> Float32[np.ndarray, " width"]:
     """Factors for a norm's weight that give each block of a KV row a scale of its own.
 
-    A power-of-two scale changes no rounding until values underflow. So neighbours are 2^16 apart, which E4M3 cannot
-    span under one scale. In the smallest blocks the floor of amax decides the scale.
+    A power-of-two scale changes no rounding until values underflow. So neighbours are at least 2^16 apart, which E4M3
+    cannot span under one scale. In the third block, which even the preset `tiny` has, the floor of amax decides.
     """
-    gains = np.array([2.0**8, 2.0**-8, 2.0**8, 2.0**-28], np.float32)
+    gains = np.array([2.0**8, 2.0**-8, 2.0**-28, 2.0**-8], np.float32)
     return gains[np.arange(width) // FP8_ROWS.block[0] % len(gains)]
 
 

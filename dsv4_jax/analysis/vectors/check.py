@@ -61,7 +61,9 @@ def _check_case(vector_file: Path, result_file: Path, needs_gradients: bool) -> 
     except ValueError as error:
         return CaseReport(case, failure=str(error))
     if missing := [f"outputs.{name}" for name in definition.outputs if f"outputs.{name}" not in got]:
-        return CaseReport(case, failure=f"{result_file} lacks {', '.join(missing)}")
+        return CaseReport(
+            case, failure=f"{result_file} lacks {', '.join(missing)}, and has {', '.join(got) or 'nothing'}"
+        )
     expected = solving.expected_of(definition, inputs, files.part(tensors, "outputs"), tensors.get("scores"))
     report = judge(case, files.part(got, "outputs"), expected)
 
