@@ -1,4 +1,4 @@
-"""`dsv4 vectors`, as a port in another program uses it: with the reader of docs/porting.md, and nothing of ours."""
+"""`dsv4 vectors`, as a port in another program uses it: with the code of docs/porting.md, and nothing of ours."""
 
 import json
 import re
@@ -27,11 +27,15 @@ OPS = ["paged_index_compressor", "indexer", "attention", "index_compressor"]
 BLOCKS = {"mxfp4": (32,), "fp8_rows": (64,), "fp8_weights": (128, 128), "fnuz": (128,)}
 
 
-def read_vector(file):
+def from_the_page(function):
     page = (Path(__file__).parents[2] / "docs/porting.md").read_text()
     names = {"np": np}
     exec(next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def read_vector" in code), names)
-    return names["read_vector"](file)
+    return names[function]
+
+
+read_vector = from_the_page("read_vector")
+write_result = from_the_page("write_result")
 
 
 def part_of(file, part):
@@ -54,13 +58,14 @@ def run_port(vectors, results, op, mistake=None):
     for file in (vectors / op).iterdir():
         machine = Machine(dsv4.Config(**json.loads(read_vector(file)[1]["config"])), mistake=mistake)
         result = ports.port(op, machine)(**part_of(file, "inputs"))
-        names = [f"outputs.{name}" for name in kit.op_of(op)._definition.outputs]
-        tensors = dict(zip(names, result if isinstance(result, tuple) else [result], strict=True))
+        names = kit.op_of(op)._definition.outputs
+        result_file = results / op / file.name
+        write_result(result_file, **dict(zip(names, result if isinstance(result, tuple) else [result], strict=True)))
         if op == "attention":
             cotangents = {f"d_{name}": x for name, x in part_of(file, "cotangents").items()}
             gradients = machine.call(backward.attention, part_of(file, "inputs") | cotangents)
-            tensors |= {f"gradients.{name}": x for name, x in gradients.items()}
-        save(results / op / file.name, tensors)
+            outputs = safetensors.numpy.load_file(result_file)
+            save(result_file, outputs | {f"gradients.{name}": x for name, x in gradients.items()})
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +114,8 @@ def test_a_wrong_port_exits_with_1_and_is_told_where(run, written, results, op, 
     status, out, _ = run("vectors", "check", written / "vectors", results, "--op", op)
     assert status == 1 and f"{op} DIFFERS" in out and f"{case}: {output} is off at" in out
     status, out, _ = run("vectors", "check", written / "vectors", results, "--op", op, "--json")
-    assert status == 1 and [name for name, o in json.loads(out)[op][case]["outputs"].items() if not o["agrees"]] == [
-        output
-    ]
+    differing = [name for name, entry in json.loads(out)[op][case]["outputs"].items() if not entry["agrees"]]
+    assert status == 1 and differing == [output]
 
 
 def test_a_result_may_be_packed_and_one_that_differs_is_drawn(run, written, results, tmp_path):
@@ -179,12 +183,8 @@ def test_captured_vectors_hold_what_the_model_computes(run, tmp_path):
     prompt = "def main(arguments):\n    for name in arguments:\n        print(name, len(name))\n"
     ops = ["attention", "paged_attention_4", "paged_compressor_4", "paged_indexer", "moe", "hyper"]
     flags = [word for op in ops for word in ("--op", op)]
-    assert (
-        run("vectors", "write", tmp_path, "--prompt", prompt, "--layers", 2, "--at-layer", 1, "--no-gradients", *flags)[
-            0
-        ]
-        == 0
-    )
+    flags += ["--layers", 2, "--at-layer", 1, "--no-gradients"]
+    assert run("vectors", "write", tmp_path, "--prompt", prompt, *flags)[0] == 0
 
     model = dsv4.load("demo", layers=2)
     tokens = np.array(dsv4.Tokenizer(model).encode(prompt))
