@@ -37,6 +37,8 @@ def roots():
     """What the first word of a name stands for."""
     model = dsv4.load("demo", layers=2)
     engine = dsv4.Engine(model, max_requests=1, max_len=128)
+    op = dsv4.goldens(model.config)["norm"]
+    report = op.check(op.golden, cases=["random"])
     return {
         "dsv4": dsv4,
         "config": model.config,
@@ -48,7 +50,10 @@ def roots():
         "request": engine.submit([5, 9], 1),
         "recipe": dsv4.Recipe(),
         "state": jax.eval_shape(dsv4.TrainState.create, model),
-        "op": dsv4.goldens(model.config)["norm"],
+        "op": op,
+        "report": report,
+        "case": report.cases["random"],
+        "output": report.cases["random"].outputs["y"],
         "comparison": dsv4.compare(1.0, 1.0),
         "packed": dsv4.quantize(np.ones(32, np.float32), "mxfp4"),
     }
@@ -117,7 +122,10 @@ def broken_flag(line):
     """How a line such as "dsv4 train --out -o VALUE" or "dsv4 score FILE" no longer holds, or None."""
     usage, has_default, default = line.partition(" = ")
     _, command, *words = usage.removesuffix("...").split()
-    parameters = commands()[command].params
+    found_command = commands()[command]
+    if hasattr(found_command, "commands"):
+        found_command = found_command.commands[words.pop(0)]
+    parameters = found_command.params
     if words[0].startswith("-"):
         spellings = set(words) - {"VALUE"}
         found = [p for p in parameters if spellings <= {*p.opts, *p.secondary_opts}]
@@ -162,6 +170,7 @@ def test_the_check_of_signatures_finds_each_kind_of_break(new, faults):
     ("line", "fault"),
     [
         ("dsv4 plan --batch -b VALUE = 1", "it is gone"),
+        ("dsv4 vectors check --prompt VALUE = None", "it is gone"),
         ("dsv4 plan JOB = None", "it is gone"),
         ("dsv4 plan --batch = 1", "it has gained or lost its value"),
         ("dsv4 plan --batch VALUE... = 1", "it can no longer be repeated"),
