@@ -27,5 +27,6 @@ from .training.lora import save_lora as save_lora
 from .training.losses.objective import evaluate as evaluate
 from .training.losses.objective import loss as loss
 from .training.recipe import Recipe as Recipe
+from .training.run.log import RunLog as RunLog
 from .training.step import TrainState as TrainState
 from .training.step import train_step as train_step

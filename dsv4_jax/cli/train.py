@@ -56,7 +56,9 @@ def train(
     validation: Annotated[float, _data(help="The share of the text to hold out.", min=0, max=0.5)] = 0.05,
     length: Annotated[int, _data(help="The tokens in a row.", min=2)] = 512,
     batch: Annotated[int, _data(help="The rows in a step.", min=1)] = 8,
-    checkpoint: options.Checkpoint = None,
+    checkpoint: Annotated[
+        str | None, _model("--model", "-m", help="Start from a checkpoint's folder, a hub id, demo, or a finished run.")
+    ] = None,
     revision: options.Revision = None,
     config: Annotated[Path | None, _model(help="Train the model of this config.json from scratch.")] = None,
     preset: Annotated[
@@ -71,7 +73,7 @@ def train(
     merge: Annotated[bool, _model(help="With lora, also export the model with the adapters merged.")] = False,
     pack: Annotated[bool, _model(help="Round the exported model to FP8 and FP4, and report what that costs.")] = False,
     backend: options.Backend = options.BackendName.AUTO,
-    steps: Annotated[int, _recipe(help="The steps of the whole run.", min=1)] = _DEFAULT.steps,
+    steps: Annotated[int, _recipe(help="The steps of the whole run. More extend it.", min=1)] = _DEFAULT.steps,
     learning_rate: Annotated[float, _recipe(help="The rate at its peak.")] = _DEFAULT.learning_rate,
     warmup: Annotated[float, _recipe(help="The share of the steps in which the rate rises.")] = _DEFAULT.warmup,
     decay: Annotated[float, _recipe(help="The share of the steps in which it falls to a tenth.")] = _DEFAULT.decay,
@@ -94,6 +96,7 @@ def train(
     # These import Orbax, which takes a second that the other commands need not wait.
     from dsv4_jax.training.export import Export
     from dsv4_jax.training.loop import Loop
+    from dsv4_jax.training.run.extension import checkpoint_of
     from dsv4_jax.training.run.folder import open_run_folder
     from dsv4_jax.training.run.prepare import DataOptions, ModelOptions, prepare
 
@@ -101,6 +104,8 @@ def train(
     if is_lora and pack and not merge:
         raise ValueError("with --mode lora, --pack rounds the merged model: give --merge too")
     out = user_path(out)
+    if checkpoint is not None:
+        checkpoint = checkpoint_of(checkpoint)
     sizes = options.config_of(checkpoint, config, preset, layers, default="tiny", revision=revision)
     _checks.integer("--length", length, 2, sizes.max_position_embeddings)
     _checks.integer("--batch", batch, 1, (2**31 - 1) // length)

@@ -1,6 +1,7 @@
 """`dsv4 train`, from the command to the files that it leaves."""
 
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -13,9 +14,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import dsv4_jax as dsv4
+from dsv4_jax.training import validation
+from dsv4_jax.training.loop import Loop
 from dsv4_jax.training.run.folder import RunFolder
 from tests.release.commands import OPTIONS, STORED
-from tests.training.small import command, log
+from tests.training.small import assert_curves_show_the_log, command, curves, log
 
 
 @pytest.fixture
@@ -36,6 +39,7 @@ def finished(trained, tmp_path):
 
 def assert_same_run(folder, trained):
     assert [entry["step"] for entry in log(folder)] == [entry["step"] for entry in log(trained)]
+    assert_curves_show_the_log(folder)
     if jax.default_backend() == "cpu":  # A GPU gives the same bits only with --deterministic.
         assert log(folder) == log(trained)
 
@@ -49,11 +53,13 @@ def results(folder):
 
 
 def test_a_run_learns_logs_and_exports_what_it_trained(trained):
-    first, *_, validation, result = log(trained)
+    first, *_, last_validation, result = log(trained)
     assert [entry["step"] for entry in log(trained) if entry["kind"] == "training"] == list(range(1, 25))
-    assert result["cross_entropy"] == validation["cross_entropy"] < 0.6 * first["cross_entropy"]
-    assert 1 <= max(validation["expert_load"]) <= 3 / 2 and result["bits_per_byte"] > 0
+    assert result["cross_entropy"] == last_validation["cross_entropy"] < 0.6 * first["cross_entropy"]
+    assert 1 <= max(last_validation["expert_load"]) <= 3 / 2 and result["bits_per_byte"] > 0
     assert len(dsv4.Tokenizer(trained / "model").encode(" course", bos=False)) == 1
+    assert_curves_show_the_log(trained)
+    assert curves(trained)["result/exported/bits_per_byte"] == [(24, np.float32(result["bits_per_byte"]))]
 
 
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_losses(run, inputs, trained):
@@ -113,6 +119,42 @@ def test_a_run_resumes_from_the_checkpoint_before_a_damaged_one(run, inputs, tra
     code, _, err = run(*command(inputs, finished))
     assert code == 0 and "24 cannot be read" in err and "Resuming after step 20." in err
     assert_same_run(finished, trained)
+
+
+def test_more_steps_extend_a_finished_run(run, inputs, trained, finished):
+    """The run is made to have ended at step 20, so that the longer one needs no other program than `trained`."""
+    shutil.rmtree(finished / "checkpoints/24")
+    record = json.loads((finished / "run.json").read_text())
+    record["settings"]["steps"] = 20
+    (finished / "run.json").write_text(json.dumps(record))
+    (finished / "model/NOTES").write_text("of step 20")
+    with (finished / "log.jsonl").open("a") as stream:
+        stream.write('{"kind": "result", "step": 20, "of": "exported", "cross_entropy": 2.5}\n')
+
+    code, _, err = run(*command(inputs, finished))
+    rates = {step: 0.01 * (0.55 + 0.45 * math.cos(math.pi * (step - 17) / 7)) for step in range(21, 25)}
+    assert code == 0 and "Extending the run from 20 to 24 steps." in err
+    assert f"from 0.001 to {rates[21]:.3g} at step 21, and falls from step 21 on, to 0.001." in err
+    assert dict(curves(finished)["training/learning_rate"][20:]) == pytest.approx(rates, rel=1e-5)
+    assert [step for step, _ in curves(finished)["result/exported/cross_entropy"]] == [20, 24]
+    assert results(finished) == pytest.approx(results(trained), rel=1e-2)
+    assert (finished / "earlier/20/model/NOTES").exists() and not (finished / "model/NOTES").exists()
+    assert "has 24 steps, and --steps can only extend it" in run(*command(inputs, finished, "--steps", 20))[0]
+
+
+def test_a_new_run_starts_from_the_result_of_another(run, inputs, trained, finished, tmp_path, monkeypatch):
+    def train():
+        return run("train", inputs / "sums.jsonl", *OPTIONS, "--model", finished, "-o", tmp_path / "next")[0]
+
+    def validate_and_stop(loop, state):
+        raise ValueError(validation.validate(state.model, loop.dataset, loop.batch_size)["cross_entropy"])
+
+    monkeypatch.setattr(Loop, "run", validate_and_stop)
+    assert float(train().removeprefix("dsv4: ")) == pytest.approx(results(trained)["exported"], rel=1e-3)
+    shutil.rmtree(finished / "model")
+    assert f"the run in {finished} has no result yet" in train()
+    (finished / "adapters.safetensors").touch()
+    assert "has adapters and no model: run its command again with --merge" in train()
 
 
 def test_a_finished_run_without_its_checkpoints_is_not_overwritten(run, inputs, finished):

@@ -12,7 +12,7 @@ from dsv4_jax.bench import profile
 from tests.helpers import assert_same_logits
 from tests.release import commands
 from tests.release.commands import STORED
-from tests.training.small import log
+from tests.training.small import assert_curves_show_the_log, log
 
 
 @pytest.fixture
@@ -48,6 +48,7 @@ def test_a_run_is_migrated_and_resumes_to_the_same_losses(run, stored, name, sum
     code, _, err = run(*commands.RUNS[name], "-o", name)
     assert code == 0 and f"Resuming after step {commands.HALFWAY}." in err and summary in err
     assert_logs_the_releases_losses(stored, name)
+    assert_curves_show_the_log(stored / name)
     assert json.loads((stored / name / "run.json").read_text())["format"] == 2
 
     # From what the migration stored, it resumes again.

@@ -7,6 +7,7 @@ import json
 import jax
 import numpy as np
 from flax import nnx
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dsv4_jax as dsv4
 from tests.helpers import random_tokens
@@ -44,4 +45,19 @@ def command(inputs, out, *more):
 
 def log(folder):
     """The entries of a run's log, without their times."""
-    return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]
+    return [
+        json.loads(line) | {"seconds": None, "time": None} for line in (folder / "log.jsonl").read_text().splitlines()
+    ]
+
+
+def curves(folder):
+    """The steps and values of each curve, by TensorBoard's own reader. It is told to keep steps that are doubled."""
+    reader = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
+    return {tag: [(point.step, point.value) for point in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
+
+
+def assert_curves_show_the_log(folder):
+    drawn = curves(folder)
+    for kind in ("training", "validation"):
+        logged = [(entry["step"], np.float32(entry["cross_entropy"])) for entry in log(folder) if entry["kind"] == kind]
+        assert drawn[f"{kind}/cross_entropy"] == logged

@@ -123,7 +123,7 @@ ENTRIES = [json.dumps({"kind": "training", "step": step}) for step in (1, 2, 3)]
 def test_the_log_is_rewound_to_the_checkpoint(tmp_path, text, kept):
     file = tmp_path / "log.jsonl"
     file.write_bytes(text.format(*ENTRIES).encode())
-    log.rewind(file, 2)
+    log.rewind(file, 2, with_results=False)
     assert file.read_text() == kept.format(*ENTRIES)
 
 

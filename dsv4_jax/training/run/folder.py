@@ -20,7 +20,7 @@ from dsv4_jax.parallel import processes
 from dsv4_jax.training import lora
 from dsv4_jax.training.data.dataset import Dataset
 from dsv4_jax.training.data.files import DataFile
-from dsv4_jax.training.run import log, start
+from dsv4_jax.training.run import extension, log, start
 from dsv4_jax.training.run import state as stored_state
 from dsv4_jax.training.run.checkpoints import Checkpoints
 from dsv4_jax.training.run.lock import locked
@@ -41,6 +41,8 @@ class RunRecord:
     """Where the base was when the run was started. It may move: the `weights` setting says which it is."""
     started_in_format: int = FORMAT
     """The format by whose rules the run's data files are found."""
+    earlier_steps: tuple[int, ...] = ()
+    """The `steps` that the run had before each time that it was extended."""
 
 
 @contextlib.contextmanager
@@ -94,11 +96,12 @@ class RunFolder:
 
     def __init__(self, path: Path, mesh: jax.sharding.Mesh | None) -> None:
         self.path = path
-        self.model_path = path / "model"
+        self.model_path = path / extension.MODEL
         self.adapters_path = path / lora.FILE_IN_RUN_FOLDER
         self.start_path = path / "start"
         self._record_path = path / "run.json"
-        self._log_path = path / "log.jsonl"
+        self._log_path = path / log.FILE
+        self._log: log.RunLog | None = None  # The process that writes has it, from `resume` on.
         self._mesh = mesh
         self._checkpoints = Checkpoints(path / "checkpoints", mesh)
 
@@ -109,9 +112,17 @@ class RunFolder:
                 raise ValueError(f"{result} is the result of a run whose checkpoints are gone: give --out a new folder")
 
     def check_settings(self, given: Settings) -> None:
-        """Refuses settings, of which `given` may have only some, that differ from those of a started run."""
-        if self.record and (changed := difference(self.record.settings, given)):
+        """Refuses settings, of which `given` may have only some, that differ from those of a started run.
+
+        More `steps` are not refused, since they extend the run.
+        """
+        if self.record is None:
+            return
+        steps = self.record.settings["steps"]
+        if changed := difference(self.record.settings, given | {"steps": steps}):
             self.refuse(changed)
+        if given.get("steps", steps) < steps:
+            raise ValueError(f"the run in {self.path} has {steps} steps, and --steps can only extend it")
 
     def refuse(self, original: str) -> NoReturn:
         """Raises the error for a command that is not the run's. `original` is what the run had instead."""
@@ -135,13 +146,14 @@ class RunFolder:
                 start.write_untrained(self.start_path, model)
         if self.record is not None:
             self._write_record(record)
+            self.record = record
 
     def resume(self, state: TrainState, say: Callable[[str], None]) -> TrainState:
         """Takes the run back to its latest whole checkpoint, and removes what it wrote or left unfinished since.
 
         Args:
             state: The state before the first step. If there is a checkpoint, its optimizer is given up for that.
-            say: Is told of checkpoints that cannot be read.
+            say: Is told of checkpoints that cannot be read, and of the schedule of a run that is extended.
 
         Returns:
             The state to go on from.
@@ -151,17 +163,41 @@ class RunFolder:
             state = stored_state.from_tree(state, self._checkpoints.restore_latest(shapes, say))
         step = int(state.step)
         self._write(self.path, self._remove_leftovers)
-        self._write(self._log_path, lambda: log.rewind(self._log_path, step))
+
+        def open_log() -> None:
+            if step == state.recipe.steps:
+                log.rewind(self._log_path, step, with_results=False)
+            self._log = log.RunLog(self.path, resume_after=step)
+
+        self._write(self._log_path, open_log)
+        if self.record and self.record.settings["steps"] < state.recipe.steps:
+            say(extension.describe_schedule(state.recipe, self.record.settings["steps"], step))
         return state
 
     def save(self, state: TrainState) -> None:
         """Writes a checkpoint. It waits for the write, since the next step overwrites the arrays."""
+        if self.record and self.record.settings["steps"] < state.recipe.steps:
+            self._extend(self.record, state.recipe.steps)
         with _progress.task("Saving a checkpoint"):
             self._checkpoints.save(int(state.step), stored_state.to_tree(state))
 
     def log(self, kind: str, step: int, values: dict[str, Any]) -> None:
-        """Adds an entry to log.jsonl."""
-        self._write(self._log_path, lambda: log.append(self._log_path, kind, step, values))
+        """Adds an entry to log.jsonl and to the curves."""
+
+        def write() -> None:
+            assert self._log is not None
+            self._log.write(kind, step, values)
+
+        self._write(self._log_path, write)
+
+    def _extend(self, record: RunRecord, steps: int) -> None:
+        """Binds the run to more steps. Until it saves one of them, its old command and its result still hold."""
+        old_steps = record.settings["steps"]
+        self._write(self.path, lambda: extension.set_results_aside(self.path, old_steps))
+        self.record = dataclasses.replace(
+            record, settings=record.settings | {"steps": steps}, earlier_steps=(*record.earlier_steps, old_steps)
+        )
+        self._write_record(self.record)
 
     def _write_record(self, record: RunRecord) -> None:
         def write() -> None:
@@ -200,10 +236,11 @@ def _read_record(file: Path) -> RunRecord:
     settings = content.get("settings")
     if isinstance(version, int) and version > FORMAT:
         raise ValueError(f"{file} has format {version}: upgrade dsv4-jax")
-    if version not in (1, FORMAT) or not isinstance(settings, dict) or "config" not in settings:
+    if version not in (1, FORMAT) or not isinstance(settings, dict) or not {"config", "steps"} <= set(settings):
         raise ValueError(f"{file} was not written by dsv4 train: give --out a new or empty folder")
     if version == 1:
         # It knew its base by the path alone, held its config as a string, and had neither --markers nor --field.
         settings = settings | {"config": json.loads(settings["config"]), "markers": False, "field": None}
         return RunRecord(1, settings, base=settings.get("model"), started_in_format=1)
-    return RunRecord(FORMAT, settings, content.get("base"), content.get("started_in_format", FORMAT))
+    started_in_format = content.get("started_in_format", FORMAT)
+    return RunRecord(FORMAT, settings, content.get("base"), started_in_format, tuple(content.get("earlier_steps", ())))

@@ -131,6 +131,7 @@ def _migrate(
     dataset = format1.make_dataset(split, model, data.length)
     if not split.training or format1.digest(dataset.training) != record.settings.get("data"):
         folder.refuse("other data, or another --validation")
+    settings = settings | {"steps": record.settings["steps"]}  # More steps extend the migrated run.
     migrated = RunRecord(FORMAT, settings | model_settings, options.base, started_in_format=1)
     folder.store_start(migrated, files, dataset, model)
     return Prepared(model, dataset)
