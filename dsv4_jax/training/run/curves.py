@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # pyright: ignore[reportAttributeAccessIssue]
+from tensorboard.compat.proto.summary_pb2 import Summary  # pyright: ignore[reportAttributeAccessIssue]
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 _FILE_NAME = "events.out.tfevents.{}.dsv4"
@@ -19,9 +19,13 @@ _NOT_CURVES = ("kind", "step", "time", "of")
 
 def start(folder: Path, entries: Iterable[dict[str, Any]]) -> Path:
     """Replaces the event file in `folder` by one that holds `entries`, and returns it."""
+    # A TensorBoard that is running stalls if the file that it is reading disappears. From an emptied one it goes on
+    # to the file with the next name, whose START makes it forget what it has read.
     for old in folder.glob(_FILE_NAME.format("*")):
-        old.unlink()
-    # A TensorBoard that is running goes on to the file with the next name. START makes it forget what it has read.
+        if old.stat().st_size:
+            old.write_bytes(b"")
+        else:
+            old.unlink()
     now = time.time()
     file = folder / _FILE_NAME.format(f"{now:.6f}")
     restart = Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
