@@ -74,8 +74,8 @@ def torch_python():
     """The Python that DSV4_TEST_TORCH_PYTHON names, or else this one if it has torch."""
     if python := os.environ.get("DSV4_TEST_TORCH_PYTHON"):
         return python
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))):
-        pytest.skip("needs torch, transformers and accelerate, here or in DSV4_TEST_TORCH_PYTHON")
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate", "peft"))):
+        pytest.skip("needs torch, transformers, accelerate and peft, here or in DSV4_TEST_TORCH_PYTHON")
     return sys.executable
 
 

@@ -1,4 +1,4 @@
-"""Writes a file or a checkpoint whole or not at all, whatever interrupts it.
+"""Writes a file, or a set of files such as a checkpoint, whole or not at all, whatever interrupts it.
 
 Everything is first written to a hidden work folder. A file, or a checkpoint whose folder is new, then takes its place
 by one rename. An existing folder is never renamed, since it may be a mount point or someone's working directory. Its
@@ -15,13 +15,25 @@ import contextlib
 import glob
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from dsv4_jax.checkpoint import files
 
-_INNER_PREFIX = ".dsv4-saving-"
-"""Of a work folder that lies inside its target."""
+
+class FileSet(NamedTuple):
+    """A kind of files in one folder that make sense only together."""
+
+    includes: Callable[[str], bool]
+    """Whether a file of this name is of the set."""
+    config: str
+    """The file by which programs know the set."""
+    work_prefix: str
+    """Of the name of a work folder that lies inside its target."""
+
+
+CHECKPOINT = FileSet(files.is_checkpoint_file, files.CONFIG, ".dsv4-saving-")
 
 
 @contextlib.contextmanager
@@ -34,33 +46,33 @@ def replacing(file: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing_checkpoint(folder: Path) -> Iterator[Path]:
+def replacing_checkpoint(folder: Path, kind: FileSet = CHECKPOINT) -> Iterator[Path]:
     """Gives an empty folder, whose files replace the checkpoint in `folder` if the block raises nothing.
 
-    Files in `folder` that are no part of a checkpoint stay as they are.
+    Files in `folder` that are not of this `kind` stay as they are.
     """
     if not folder.exists():
         with replacing(folder) as new:
             new.mkdir()
             yield new
         return
-    work = Path(tempfile.mkdtemp(prefix=_INNER_PREFIX, dir=folder))
+    work = Path(tempfile.mkdtemp(prefix=kind.work_prefix, dir=folder))
     try:
         (work / "new").mkdir()
         yield work / "new"
         (work / "old").mkdir()
-        _finish(work)
+        _finish(work, kind)
     except BaseException:
-        _finish(work)  # Also after Ctrl-C in the middle of the exchange.
+        _finish(work, kind)  # Also after Ctrl-C in the middle of the exchange.
         raise
 
 
-def current_folders(folder: Path) -> list[Path]:
+def current_folders(folder: Path, kind: FileSet = CHECKPOINT) -> list[Path]:
     """Where to look for the files of the checkpoint in `folder`, in order.
 
     That is `folder` alone, unless a save was killed while it exchanged the files.
     """
-    for work in _inner_work_folders(folder):
+    for work in _inner_work_folders(folder, kind):
         if (work / "ready").is_dir():
             return [work / "ready", folder]
         if (work / "old").is_dir() and (work / "new").is_dir():
@@ -68,16 +80,17 @@ def current_folders(folder: Path) -> list[Path]:
     return [folder]
 
 
-def remove_leftovers(target: Path) -> None:
+def remove_leftovers(target: Path, kind: FileSet = CHECKPOINT) -> None:
     """Removes what a killed write of `target` left behind. Nothing may be writing `target` now.
 
     A checkpoint that was already whole takes its place first.
 
     Args:
         target: the folder that was given to `save`, or the file that was given to `save_lora` or `replacing`.
+        kind: what was written to a folder.
     """
-    for work in _inner_work_folders(target):
-        _finish(work)
+    for work in _inner_work_folders(target, kind):
+        _finish(work, kind)
     for work in target.parent.glob(glob.escape(_outer_prefix(target)) + "*"):
         if not (work / "old").exists():  # With that, it would hold the only copy of a checkpoint.
             shutil.rmtree(work)
@@ -88,11 +101,11 @@ def _outer_prefix(target: Path) -> str:
     return f".{target.name}.saving-"
 
 
-def _inner_work_folders(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_INNER_PREFIX + "*"))
+def _inner_work_folders(folder: Path, kind: FileSet) -> list[Path]:
+    return sorted(folder.glob(kind.work_prefix + "*"))
 
 
-def _finish(work: Path) -> None:
+def _finish(work: Path, kind: FileSet) -> None:
     """Completes the exchange if the new files are whole, from wherever it stopped, and removes the work folder."""
     folder = work.parent
     new = work / "new"
@@ -100,12 +113,12 @@ def _finish(work: Path) -> None:
     ready = work / "ready"
     # The config leaves first and arrives last, so that other programs never take a mixture for a checkpoint.
     if old.is_dir() and new.is_dir():
-        for file in sorted(folder.iterdir(), key=lambda file: file.name != files.CONFIG):
-            if files.is_checkpoint_file(file.name):
+        for file in sorted(folder.iterdir(), key=lambda file: file.name != kind.config):
+            if kind.includes(file.name):
                 file.replace(old / file.name)
         new.rename(ready)
     if ready.is_dir():
-        for file in sorted(ready.iterdir(), key=lambda file: file.name == files.CONFIG):
+        for file in sorted(ready.iterdir(), key=lambda file: file.name == kind.config):
             file.replace(folder / file.name)
     if work.exists():
         shutil.rmtree(work)

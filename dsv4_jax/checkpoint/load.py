@@ -1,21 +1,30 @@
 """Loads a checkpoint."""
 
+import contextlib
 import dataclasses
+import logging
 import os
+import pathlib
+import tempfile
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 
 from dsv4_jax import _checks
-from dsv4_jax.checkpoint import files, names, transfer
+from dsv4_jax.checkpoint import drawing, files, names, transfer
 from dsv4_jax.checkpoint.dspark import DrafterOrigin
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.checkpoint.survey import Survey, has_packed_experts
 from dsv4_jax.config import spellings
 from dsv4_jax.config.config import Config
+from dsv4_jax.config.overrides import differences, overridden
 from dsv4_jax.model import Files, Model, layers_to_offload
 from dsv4_jax.quant.numerics import MODES
 from dsv4_jax.runtime.model_spec import log_approximations, make_spec
 from dsv4_jax.runtime.offload import placement
+
+_log = logging.getLogger("dsv4_jax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +34,10 @@ class LoadedFiles(Files):
     stored_config: Config | None = None
     """The config before `index_topk_freq` overrode it, if it did."""
     drafter: DrafterOrigin | None = None
+    overrides: tuple[tuple[str, Any], ...] = ()
+    """The keys and values in which `overrides` changed the config."""
+    drawn: tuple[names.Path, ...] = ()
+    """The variables that were drawn anew, in whole or in part."""
 
 
 def load(
@@ -39,6 +52,8 @@ def load(
     index_topk_freq: int | None = None,
     offload: int | None = None,
     revision: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    strict: bool = True,
 ) -> Model:
     """Loads a release of Flash, Pro or their -Base variants, or a folder that `save` or transformers wrote.
 
@@ -57,38 +72,71 @@ def load(
             `save` still writes the checkpoint's own setting.
         offload: as for `Model`.
         revision: a branch, tag or commit of a hub id. All files come from one commit.
+        overrides: other values for fields of the checkpoint's `Config`. `save` writes the changed config.
+        strict: if false, the tensors that are missing or have another shape are drawn anew, those that the model has
+            no place for are left out, and the names of both are logged. All others keep their values.
 
     Returns:
         The model, with the checkpoint's tokenizer.
 
     Example:
         >>> model = dsv4.load("demo", numerics="exact", layers=2)
+        >>> ablated = dsv4.load("demo", overrides={"compress_ratios": [0, 8, 128, 8]}, strict=False)
     """
+    _checks.one_of("strict", strict, [True, False])
     source = Source(folder_or_hub_id, revision)
-    stored_config = source.config()
+    whole_config = source.config()
+    cut_config = whole_config if layers is None else whole_config.first_layers(layers)
+    stored_config = overridden(cut_config, overrides)
     config = stored_config._with_index_topk_freq(index_topk_freq)
-    if layers is not None:
-        config = config.first_layers(layers)
+    changes = differences(cut_config, stored_config)
     if numerics is None:
         numerics = saved_numerics(source)
         frozen_experts = frozen_experts or was_saved_with_frozen_experts(source)
     spec = make_spec(config, numerics, backend, mesh, frozen_experts, index_format)
 
-    survey = Survey(source, spec)
+    try:
+        survey = Survey(source, spec, strict)
+    except ValueError as error:
+        if not changes or not strict:
+            raise
+        raise ValueError(f"with these overrides, {error}. strict=False draws anew what does not fit") from None
     model = survey.model
     offloaded_layers = _offloaded_layers(model, offload)
-    entries = survey.fetch()
+    _log_misfits(survey)
 
-    is_whole = config.num_hidden_layers == stored_config.num_hidden_layers
+    # A drafter's tensors have the backbone's sizes, and it reads the backbone's last layers.
+    keeps_sizes = not survey.to_draw and not survey.left_out
+    keeps_drafter = config.dspark and keeps_sizes and config.num_hidden_layers == whole_config.num_hidden_layers
     model._files = LoadedFiles(
         tuple((name, file.read_bytes()) for name in files.COMPANIONS if (file := source.find(name))),
         stored_config=None if index_topk_freq is None else stored_config,
-        drafter=DrafterOrigin.of(source) if config.dspark and is_whole else None,
+        drafter=DrafterOrigin.of(source) if keeps_drafter else None,
+        overrides=tuple(changes.items()),
+        drawn=tuple(survey.to_draw),
     )
     log_approximations(model.config)
     blocks = [*model.layers, *model.mtp]
-    transfer.fill(model, entries, [codes for i in offloaded_layers for codes in placement.expert_codes(blocks[i])])
+    offloaded = [codes for index in offloaded_layers for codes in placement.expert_codes(blocks[index])]
+    with contextlib.ExitStack() as stack:
+        drawn = {}
+        if survey.to_draw:
+            folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            drawn = drawing.draw(model.config, survey.to_draw, folder)
+        transfer.fill(model, survey.fetch(drawn), offloaded)
     return model
+
+
+def loaded_files(model: Model) -> LoadedFiles:
+    """What `load` noted about a model. For one that was not loaded, that is nothing."""
+    return model._files if isinstance(model._files, LoadedFiles) else LoadedFiles()
+
+
+def _log_misfits(survey: Survey) -> None:
+    drawn = [name for tensors in survey.to_draw.values() for name in tensors]
+    for heading, tensor_names in (("are drawn anew", drawn), ("of the checkpoint are left out", survey.left_out)):
+        if tensor_names:
+            _log.warning("These tensors %s:\n  %s", heading, "\n  ".join(names.abridged(tensor_names)))
 
 
 def saved_numerics(source: Source) -> str:

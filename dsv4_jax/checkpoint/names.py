@@ -6,7 +6,8 @@ a matrix of all of a layer's routed experts, each of which is a tensor of its ow
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -85,6 +86,29 @@ def name_of(path: Path) -> str:
         else:
             name += f"{part}."
     return name[:-1]
+
+
+def abridged(tensor_names: Iterable[str]) -> list[str]:
+    """The same names in fewer lines, such as "layers.{0-2,5}.ffn.experts.{4-7}.w1.weight"."""
+    for container in ("experts", "layers"):
+        numbers: dict[tuple[str, ...], list[int]] = {}
+        others = []
+        for name in tensor_names:
+            if match := re.fullmatch(rf"(.*\b{container}\.)(\d+)(\..*)", name):
+                numbers.setdefault((match[1], match[3]), []).append(int(match[2]))
+            else:
+                others.append(name)
+        tensor_names = others + [f"{before}{_runs(group)}{after}" for (before, after), group in numbers.items()]
+    return sorted(tensor_names)
+
+
+def _runs(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    starts = sorted(number for number in numbers if number - 1 not in numbers)
+    ends = sorted(number for number in numbers if number + 1 not in numbers)
+    runs = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    return "{" + ",".join(runs) + "}"
 
 
 def is_stack(path: Path) -> bool:

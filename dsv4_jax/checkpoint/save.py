@@ -16,7 +16,7 @@ import numpy as np
 from dsv4_jax import _checks, _progress
 from dsv4_jax.checkpoint import atomic, files, names, shards
 from dsv4_jax.checkpoint.dspark import Drafter
-from dsv4_jax.checkpoint.load import LoadedFiles
+from dsv4_jax.checkpoint.load import loaded_files
 from dsv4_jax.checkpoint.pack import quantize_weight
 from dsv4_jax.checkpoint.shards import Entry, TensorType
 from dsv4_jax.checkpoint.tokenizer_config import with_tokenizer_config
@@ -57,7 +57,7 @@ def save(model: Model, folder: str | os.PathLike[str], *, keep_drafter: bool = T
     target = files.user_path(folder).resolve()
     model = jax.tree.map(lambda array: array, model)  # A module that is used twice is then found at both paths.
     _check_fits_format(model)
-    origin = model._files.drafter if keep_drafter and isinstance(model._files, LoadedFiles) else None
+    origin = loaded_files(model).drafter if keep_drafter else None
     mesh = model.spec.mesh
 
     with _progress.task("Saving the model"), contextlib.ExitStack() as stack:
@@ -197,7 +197,7 @@ def _write_shards(folder: Path | None, plan: list[Callable[[], _Shard]]) -> dict
 def _config_keys(model: Model, drafter: Drafter | None) -> dict[str, Any]:
     """config.json in the hub's spelling, with how the weights are stored and the numerics that they ran in."""
     config = model.config
-    if isinstance(model._files, LoadedFiles) and (stored := model._files.stored_config):
+    if stored := loaded_files(model).stored_config:
         config = dataclasses.replace(config, **{name: getattr(stored, name) for name in spellings.INDEX_REUSE})
     keys = spellings.with_stand_ins(json.loads(config._to_json()))
     if drafter:

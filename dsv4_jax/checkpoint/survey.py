@@ -12,7 +12,7 @@ from flax import nnx
 
 from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.names import Path, ReleasedTensor
-from dsv4_jax.checkpoint.shards import Entry
+from dsv4_jax.checkpoint.shards import Entry, TensorType
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import Frozen
@@ -28,7 +28,7 @@ class _Expected(NamedTuple):
     names: list[str]
     shape: tuple[int, ...]
     dtypes: tuple[str, ...]
-    """Any one of these."""
+    """Any one of these. The first holds a drawn value without rounding it."""
 
 
 class Survey:
@@ -37,32 +37,68 @@ class Survey:
     Args:
         source: the checkpoint.
         spec: of the model to load, whose config may have fewer layers than the checkpoint's.
+        strict: if false, a tensor that is missing or has another shape is no fault, nor is one too many.
 
     Attributes:
         model: has shapes in place of arrays. A linear that the checkpoint has unpacked is unpacked in it too.
         entries: for each variable of the checkpoint, the entry of its tensor, or of each expert's for a stack.
+        to_draw: the tensors that the checkpoint cannot give, by variable. It is empty if `strict`.
+        left_out: the checkpoint's tensors that the model has no place for. It is empty if `strict`.
     """
 
-    def __init__(self, source: Source, spec: ModelSpec) -> None:
+    def __init__(self, source: Source, spec: ModelSpec, strict: bool = True) -> None:
         self._source = source
-        config = _without_absent_mtp(spec.config, source)
+        config = _without_absent_mtp(spec.config, source, strict)
         self._expected = _expected_tensors(names.release_layout(config).tensors, source.weight_map, config)
-        self._names = [name for expected in self._expected.values() for name in expected.names]
-        _check_names(source, self._names, config)
-        self.entries = self._checked(source.entries(self._names))
+        wanted = [name for expected in self._expected.values() for name in expected.names]
+        self.left_out = _unexpected_names(source, wanted, config)
+        if strict:
+            _check_names(source, wanted, self.left_out)
+        present = source.entries([name for name in wanted if name in source.weight_map])
+        self.to_draw = {} if strict else self._not_fitting(present, config)
+        drawn = {name for tensors in self.to_draw.values() for name in tensors}
+        self._kept = [name for name in wanted if name not in drawn]
+        self.entries = self._checked({name: present[name] for name in self._kept})
         self.model = abstract(dataclasses.replace(spec, config=config))
-        _match_storage(self.model, self.entries)
+        _match_storage(self.model, self._expected)
 
-    def fetch(self) -> dict[Path, list[Entry]]:
-        """As `entries`, once their shards are on this machine."""
-        return self._checked(self._source.fetch(self._names))
+    def fetch(self, drawn: Mapping[str, Entry]) -> dict[Path, list[Entry]]:
+        """As `entries`, once their shards are on this machine, and with the entries of what was `to_draw`."""
+        return self._checked({**self._source.fetch(self._kept), **drawn})
+
+    def _not_fitting(self, present: Mapping[str, Entry], config: Config) -> dict[Path, dict[str, TensorType]]:
+        """The tensors that are missing or have another shape, each with the type to draw it in."""
+        has_fewer_experts = config.n_routed_experts < self._source.config().n_routed_experts
+
+        def fits(path: Path, expert: int) -> bool:
+            if path[-1] == "tid2eid" and has_fewer_experts:  # It would name experts that are gone.
+                return False
+            entry = present.get(self._expected[path].names[expert])
+            return entry is not None and entry.shape == self._expected[path].shape
+
+        to_draw = {}
+        for path, expected in self._expected.items():
+            # Codes mean nothing without their own scales.
+            is_packed = all((*path[:-1], part) in self._expected for part in ("weight", "scale"))
+            together = [(*path[:-1], "weight"), names.scale_path(path)] if is_packed else [path]
+            is_kept = [all(fits(each, expert) for each in together) for expert in range(len(expected.names))]
+            if all(is_kept):
+                continue
+            kept_dtype = present[expected.names[is_kept.index(True)]].dtype if any(is_kept) else None
+            dtype = kept_dtype if kept_dtype in expected.dtypes else expected.dtypes[0]  # A stack has one type.
+            to_draw[path] = {
+                name: TensorType(expected.shape, shards.DTYPES[dtype])
+                for name, kept in zip(expected.names, is_kept, strict=True)
+                if not kept
+            }
+        return to_draw
 
     def _checked(self, by_name: Mapping[str, Entry]) -> dict[Path, list[Entry]]:
-        """The entries by variable, if each has the shape and the type that the config calls for."""
+        """The given entries by variable, if each has the shape and the type that the config calls for."""
         entries: dict[Path, list[Entry]] = {}
         for path, expected in self._expected.items():
             dtypes = expected.dtypes
-            for name in expected.names:
+            for name in filter(by_name.__contains__, expected.names):
                 entry = by_name[name]
                 if entry.dtype not in dtypes or entry.shape != expected.shape:
                     raise ValueError(self._mismatch(path, name, entry, dtypes))
@@ -84,12 +120,12 @@ def has_packed_experts(source: Source) -> bool:
     return "layers.0.ffn.experts.0.w1.scale" in source.weight_map
 
 
-def _without_absent_mtp(config: Config, source: Source) -> Config:
+def _without_absent_mtp(config: Config, source: Source, strict: bool) -> Config:
     """`config` without the MTP layer that it names, if the checkpoint has none. transformers drops that layer."""
     count = sum(name.startswith("mtp.") for name in source.weight_map)
     if config.dspark:
         _log.warning("The %d mtp.* tensors of %s are a DSpark drafter, which is not run.", count, source.name)
-    elif config.num_nextn_predict_layers and not count:
+    elif config.num_nextn_predict_layers and not count and strict:
         _log.warning("%s has no mtp.* tensors, so the model has no MTP layer.", source.name)
         return dataclasses.replace(config, num_nextn_predict_layers=0)
     return config
@@ -103,7 +139,11 @@ def _expected_tensors(
     def is_packed(path: Path) -> bool:
         # The three matrices of the routed experts go through one op, so they are packed together or not at all.
         group = [(*path[:-2], name) for name in ("w1", "w2", "w3")] if names.is_stack(path) else [path[:-1]]
-        return any(name in present for linear in group for name in released[*linear, "scale"].names)
+        has_weights, has_scales = (
+            any(name in present for linear in group for name in released[*linear, part].names)
+            for part in ("weight", "scale")
+        )
+        return has_scales or not has_weights  # A linear that is missing altogether would be drawn packed.
 
     expected = {}
     for path, tensor in released.items():
@@ -112,19 +152,23 @@ def _expected_tensors(
         if path[-1] == "tid2eid":
             expected[path] = _Expected(tensor.names, tensor.shape, ("I64", "I32"))
         elif tensor.format is None:
-            expected[path] = _Expected(tensor.names, tensor.shape, shards.FLOATS)
+            expected[path] = _Expected(tensor.names, tensor.shape, _released_type_first(tensor, shards.FLOATS))
         elif not is_packed(path):
             if path[-1] == "weight":
                 expected[path] = _Expected(tensor.names, tensor.unpacked_shape, shards.FLOATS)
         elif path[-1] == "scale" and tensor.format.bits == 8:
-            expected[path] = _Expected(tensor.names, tensor.shape, ("F8_E8M0", "F32"))
+            expected[path] = _Expected(tensor.names, tensor.shape, _released_type_first(tensor, ("F8_E8M0", "F32")))
         else:
             expected[path] = _Expected(tensor.names, tensor.shape, (shards.DTYPE_NAMES[tensor.dtype],))
     return expected
 
 
-def _check_names(source: Source, wanted: Collection[str], config: Config) -> None:
-    """Refuses missing tensors, and unexpected ones that do not belong to a layer that is left out on purpose."""
+def _released_type_first(tensor: ReleasedTensor, dtypes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted(dtypes, key=lambda dtype: dtype != shards.DTYPE_NAMES[tensor.dtype]))
+
+
+def _unexpected_names(source: Source, wanted: Collection[str], config: Config) -> list[str]:
+    """The tensors that are not wanted, and do not belong to a layer that is left out on purpose."""
     stored_layers = source.config().num_hidden_layers
 
     def is_left_out(name: str) -> bool:
@@ -132,8 +176,12 @@ def _check_names(source: Source, wanted: Collection[str], config: Config) -> Non
             return config.num_hidden_layers <= int(layer[1]) < stored_layers
         return name.startswith("mtp.") and not config.num_nextn_predict_layers
 
+    return sorted(name for name in set(source.weight_map).difference(wanted) if not is_left_out(name))
+
+
+def _check_names(source: Source, wanted: Collection[str], unexpected: list[str]) -> None:
+    """Refuses missing tensors, and unexpected ones."""
     missing = sorted(set(wanted).difference(source.weight_map))
-    unexpected = sorted(name for name in set(source.weight_map).difference(wanted) if not is_left_out(name))
     faults = []
     if missing:
         faults.append(f"lacks the tensor {_first_of(missing)}")
@@ -157,17 +205,17 @@ def _kinds(tensor_names: Collection[str]) -> set[str]:
     return {name.rpartition(".")[2] for name in tensor_names}
 
 
-def _match_storage(model: Model, entries: Mapping[Path, list[Entry]]) -> None:
+def _match_storage(model: Model, expected: Mapping[Path, _Expected]) -> None:
     """Gives the abstract `model` room for what the checkpoint holds, so that loading rounds nothing to FP8 or FP4."""
     for path, linear in names.linears(model):
-        if linear.is_packed and (*path, "scale") not in entries:
+        if linear.is_packed and (*path, "scale") not in expected:
             weight: Any = jax.ShapeDtypeStruct(linear.matrix.shape, model.spec.numerics.dtype)
             linear.hold_unpacked(weight)
             if names.is_stack(path) and model.spec.frozen_experts:
                 linear.weight = Frozen(weight)
     for path in names.UNUSED:
-        if path in entries:
-            node: Any = Frozen(jax.ShapeDtypeStruct(entries[path][0].shape, jnp.bfloat16))
+        if path in expected:
+            node: Any = Frozen(jax.ShapeDtypeStruct(expected[path].shape, jnp.bfloat16))
             _, layer, attribute, *inner = path
             for part in reversed(inner):
                 node = nnx.Dict({part: node})

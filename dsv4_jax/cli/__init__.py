@@ -14,6 +14,7 @@ COMMANDS = {
     "generate": "Continue a prompt, and print the new text. The default model is the demo, which writes Python.",
     "score": "Print the perplexity of a text, and its bits a byte.",
     "train": "Train from scratch, fine-tune, or fit LoRA adapters; and export the result.",
+    "export": "Write a LoRA run's adapters for PEFT or vLLM. No model is loaded.",
     "inspect": "Describe a checkpoint from its headers, and say which kernel each op takes on this machine.",
     "plan": "Say how much memory each GPU needs for a job, and whether it fits. It allocates nothing.",
     "bench": "Check kernels against their goldens and time both, or time a whole model or a whole command.",

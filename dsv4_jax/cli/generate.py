@@ -47,6 +47,7 @@ def generate(
     revision: options.Revision = None,
     preset: options.Preset = None,
     layers: options.Layers = None,
+    settings: options.Set = None,
     numerics: options.Numerics = None,
     backend: options.Backend = options.BackendName.AUTO,
     lora: options.Lora = None,
@@ -75,6 +76,7 @@ def generate(
         index_format=index_format,
         index_topk_freq=index_topk_freq,
         offload=offload,
+        overrides=options.overrides_of(settings),
     )
 
     # Loading a released model takes minutes, so all that can be refused without its weights comes first.

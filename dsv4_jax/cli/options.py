@@ -3,9 +3,11 @@
 import dataclasses
 import enum
 import functools
+import json
 import os
 import re
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,8 +17,11 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.checkpoint.source import Source
+from dsv4_jax.checkpoint.survey import Survey
 from dsv4_jax.cli.cluster import join_processes
+from dsv4_jax.config.overrides import overridden
 from dsv4_jax.parallel.mesh import AXES
+from dsv4_jax.runtime.model_spec import make_spec
 from dsv4_jax.text.vocabulary import TokenizerFiles
 
 
@@ -76,7 +81,15 @@ Numerics = Annotated[
 ]
 Backend = Annotated[BackendName, _model_option(help="pallas takes kernels or fails, and xla takes none.")]
 Lora = Annotated[
-    Path | None, _model_option(help="Adapters that `dsv4 train --mode lora` wrote: the file, or the run's folder.")
+    Path | None, _model_option(help="Adapters: a LoRA run's folder, our file, or a folder for PEFT or vLLM.")
+]
+Set = Annotated[
+    list[str] | None,
+    _model_option(
+        "--set",
+        help="Change a key of the config, as in index_topk=256. Weights that no longer fit are drawn anew and listed.",
+        metavar="KEY=VALUE",
+    ),
 ]
 IndexFormat = Annotated[IndexFormatName | None, _model_option(help="The format of the indexer's keys.")]
 IndexTopkFreq = Annotated[
@@ -107,6 +120,39 @@ def axes_of(mesh: str | None) -> dict[str, int]:
             raise ValueError(f"--mesh takes sizes for any of {', '.join(AXES)}, as in expert=4,tensor=2; got {mesh!r}")
         sizes[match[1]] = int(match[2])
     return dict.fromkeys(AXES, 1) | sizes
+
+
+def overrides_of(settings: Iterable[str] | None) -> dict[str, Any]:
+    """Parses each `--set KEY=VALUE`. A value is JSON or else a word, and a list may lack its brackets."""
+    overrides = {}
+    for setting in settings or ():
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals or not text:
+            raise ValueError(f"--set takes KEY=VALUE, as in index_topk=256; got {setting!r}")
+        if key in overrides:
+            raise ValueError(f"--set gives {key} twice")
+        if "," in text or key == "compress_ratios":
+            text = f"[{text.strip('[]()').rstrip(',')}]"
+        try:
+            overrides[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            overrides[key] = text
+    return overrides
+
+
+def load_checkpoint(
+    checkpoint: str, numerics: str | None, *, revision: str | None, overrides: Mapping[str, Any], **how: Any
+) -> dsv4.Model:
+    """`dsv4.load` for the commands. It draws anew what `--set` has changed, and never what a checkpoint lacks."""
+    if overrides:
+        source = Source(checkpoint, revision)
+        config = source.config()
+        if layers := how.get("layers"):
+            config = config.first_layers(layers)
+        stored_config = Survey(source, make_spec(config, "release", "xla", None, False, None)).model.config
+        if stored_config.num_nextn_predict_layers != config.num_nextn_predict_layers:  # It was saved without MTP.
+            overrides = {"num_nextn_predict_layers": 0, **overrides}
+    return dsv4.load(checkpoint, numerics, revision=revision, overrides=overrides, strict=not overrides, **how)
 
 
 def mesh_of(
@@ -140,6 +186,7 @@ def config_of(
     layers: int | None,
     default: str,
     revision: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> dsv4.Config:
     """Reads the config that the flags name, and no weights.
 
@@ -150,9 +197,10 @@ def config_of(
         layers: `--layers`.
         default: The preset to take if no flag names a model.
         revision: `--revision`.
+        overrides: `--set`.
 
     Returns:
-        The config, cut to `layers`.
+        The config, cut to `layers` and then overridden.
     """
     if sum(flag is not None for flag in (checkpoint, config, preset)) > 1:
         raise ValueError("give only one of --model, --config and --preset")
@@ -163,7 +211,7 @@ def config_of(
         whole = dsv4.Config.read(config)
     else:
         whole = dsv4.Config.preset(preset or default)
-    return whole if layers is None else whole.first_layers(layers)
+    return _changed(whole, layers, overrides)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -180,6 +228,7 @@ class ModelFlags:
     index_format: IndexFormatName | None
     index_topk_freq: int | None
     offload: int | None
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.checkpoint is not None and self.preset is not None:
@@ -191,8 +240,10 @@ class ModelFlags:
     def tokenizer_files(self) -> TokenizerFiles:
         """The model's config and tokenizer, with which a text can be refused before any weight is loaded."""
         if self.preset is not None:
-            return TokenizerFiles.of_random_weights(dsv4.Config.preset(self.preset))
-        return TokenizerFiles.of_checkpoint(self._source)
+            config = _changed(dsv4.Config.preset(self.preset), self.layers, self.overrides)
+            return TokenizerFiles.of_random_weights(config)
+        files = TokenizerFiles.of_checkpoint(self._source)
+        return files._replace(config=_changed(files.config, self.layers, self.overrides))
 
     def load(self, mesh: jax.sharding.Mesh | None = None) -> dsv4.Model:
         """Loads the model, or draws its random weights, and adds any adapters."""
@@ -203,16 +254,17 @@ class ModelFlags:
             "offload": self.offload,
         }
         if self.preset is None:
-            model = dsv4.load(
+            model = load_checkpoint(
                 self._source.name,
                 self.numerics,
                 revision=self._source.commit,  # That of the tokenizer, even if the branch has moved since.
+                overrides=self.overrides,
                 layers=self.layers,
                 index_topk_freq=self.index_topk_freq,
                 **options,
             )
         else:
-            config = config_of(None, None, self.preset, self.layers, default=self.preset)
+            config = _changed(dsv4.Config.preset(self.preset), self.layers, self.overrides)
             config = config._with_index_topk_freq(self.index_topk_freq)
             model = dsv4.Model(config, rngs=nnx.Rngs(0), numerics=self.numerics or NumericsName.RELEASE, **options)
             note = f"The preset {self.preset} has random weights, so this is noise. --model loads real ones."
@@ -222,6 +274,10 @@ class ModelFlags:
     @functools.cached_property
     def _source(self) -> Source:
         return Source("demo" if self.checkpoint is None else self.checkpoint, self.revision)
+
+
+def _changed(config: dsv4.Config, layers: int | None, overrides: Mapping[str, Any] | None) -> dsv4.Config:
+    return overridden(config if layers is None else config.first_layers(layers), overrides)
 
 
 def _check_revision(checkpoint: str | None, revision: str | None) -> None:

@@ -37,6 +37,7 @@ def plan(
         typer.Option(help="Take a preset's sizes instead. The default is flash.", rich_help_panel="Model"),
     ] = None,
     layers: options.Layers = None,
+    settings: options.Set = None,
     frozen_experts: Annotated[bool, typer.Option(help="Keep the routed experts packed and untrained.")] = False,
     rank: Annotated[int, typer.Option(help="The rank of the adapters.", min=1)] = 16,
     accumulation: Annotated[int, typer.Option(help="A step's rows run in so many parts.", min=1)] = 1,
@@ -51,7 +52,8 @@ def plan(
     """Runs `dsv4 plan`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     gpu = gpu.lower()
     _checks.one_of("--gpu", gpu, _GPU_BYTES)
-    model_config = options.config_of(checkpoint, config, preset, layers, default="flash", revision=revision)
+    overrides = options.overrides_of(settings)
+    model_config = options.config_of(checkpoint, config, preset, layers, "flash", revision, overrides)
     job = Job(model_config, options.axes_of(mesh), mode, batch, length, frozen_experts, rank, accumulation, offload)
 
     sizes = estimate(job)

@@ -24,6 +24,7 @@ def score(
     revision: options.Revision = None,
     preset: options.Preset = None,
     layers: options.Layers = None,
+    settings: options.Set = None,
     numerics: options.Numerics = None,
     backend: options.Backend = options.BackendName.AUTO,
     lora: options.Lora = None,
@@ -46,6 +47,7 @@ def score(
         index_format=index_format,
         index_topk_freq=index_topk_freq,
         offload=offload,
+        overrides=options.overrides_of(settings),
     )
     # Loading a released model takes minutes, so all that can be refused without its weights comes first.
     tokenizer_files = model_flags.tokenizer_files()

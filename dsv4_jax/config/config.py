@@ -162,7 +162,7 @@ class Config:
             required = [name for name, field in fields.items() if field.default is dataclasses.MISSING]
             if missing := [name for name in required if name not in keys]:
                 raise ValueError(f"lacks {', '.join(missing)}")
-            known = {name: _whole_numbers_as_int(value) for name, value in keys.items() if name in fields}
+            known = {name: whole_numbers_as_int(value) for name, value in keys.items() if name in fields}
             unknown = {name: value for name, value in keys.items() if name not in fields}
             return cls(**known, _other_keys=json.dumps(unknown))
         except ValueError as error:
@@ -271,8 +271,8 @@ class Config:
             raise ValueError("rope_theta and compress_rope_theta must be above 1")
 
 
-def _whole_numbers_as_int(value: Any) -> Any:
+def whole_numbers_as_int(value: Any) -> Any:
     """JSON has one kind of number, and some programs write 256 as 256.0."""
     if isinstance(value, list):
-        return [_whole_numbers_as_int(item) for item in value]
+        return [whole_numbers_as_int(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -19,7 +19,7 @@ ADDITIONS_VERSION = 1
 INDEX_REUSE = {"use_index_cache": False, "index_topk_freq": 1, "index_topk_pattern": None}
 """The keys of index reuse, with the values that turn it off. Those values are not written."""
 
-_ALIASES = {
+ALIASES = {
     # DeepSeek's inference code.
     "dim": "hidden_size",
     "moe_inter_dim": "moe_intermediate_size",
@@ -89,7 +89,7 @@ def read(raw: Json, fields: Collection[str]) -> Json:
     # Engines write null or 0 for index reuse that is off.
     keys = {name: value for name, value in raw.items() if value or name not in INDEX_REUSE}
     _check_version(_take_object(keys, ADDITIONS))
-    for alias, name in _ALIASES.items():
+    for alias, name in ALIASES.items():
         if alias in keys:
             _agree(keys, name, keys.pop(alias), alias)
     for name, value in _FIXED.items():
@@ -319,7 +319,7 @@ def _read_dspark(keys: Json) -> None:
 
 def _refuse_misspellings(keys: Json, fields: Collection[str]) -> None:
     """Refuses an unknown key that is close to an absent one, which would otherwise take its default without a word."""
-    spellings = {field: field for field in fields if field != "dspark"} | _ALIASES
+    spellings = {field: field for field in fields if field != "dspark"} | ALIASES
     absent = {spelling: field for spelling, field in spellings.items() if field in fields and field not in keys}
     if "original_seq_len" not in keys:
         absent |= {"rope_scaling": "rope_scaling", "rope_parameters": "rope_parameters"}

@@ -29,7 +29,7 @@ class Export:
 
     def run(self, model: Model) -> None:
         """Writes the adapters of the trained `model`, or the model, or both."""
-        if not parameters.adapters(model):
+        if not parameters.is_adapted(model):
             self._export_model(model, "trained")
             return
         with naming_failures(self.folder.adapters_path):

@@ -9,11 +9,15 @@ from flax import nnx
 from jaxtyping import Array
 
 from dsv4_jax.checkpoint import names
-from dsv4_jax.layers.linear import Adapter
+from dsv4_jax.layers.linear import Adapter, Frozen
 from dsv4_jax.model import Model
 
 Values = dict[str, Array]
 """Arrays by the dotted attribute paths of their variables, such as "layers.0.attn.wq_a.lora.b"."""
+
+
+class FrozenByLora(Frozen):
+    """A parameter that is frozen from `add_lora` until `merge_lora`."""
 
 
 def key(path: names.Path) -> str:
@@ -70,8 +74,9 @@ def replaced[M: nnx.Module](model: M, new_values: Mapping[str, Array]) -> M:
     return FlatModel(model).replaced(new_values)
 
 
-def adapters(model: Model) -> list[Adapter]:
-    return [node for _, node in nnx.iter_graph(model) if isinstance(node, Adapter)]
+def is_adapted(model: Model) -> bool:
+    """Whether the model is as `add_lora` leaves it. With no `targets` it is frozen in part, and has no adapter."""
+    return any(isinstance(node, Adapter | FrozenByLora) for _, node in nnx.iter_graph(model))
 
 
 def copy(model: Model) -> Model:

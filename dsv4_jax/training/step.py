@@ -131,7 +131,7 @@ def train_step(
 
 def biases(model: Model) -> dict[str, int]:
     """The names of the routers' biases that training moves, each with its row of `expert_load`. Adapters move none."""
-    if parameters.adapters(model):
+    if parameters.is_adapted(model):
         return {}
     blocks = {f"layers.{index}": block for index, block in enumerate(model.layers)}
     if model.mtp:

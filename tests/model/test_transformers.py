@@ -1,7 +1,7 @@
-"""What we save computes our model in transformers, and we load what transformers saves.
+"""What we save computes our model in transformers and PEFT, and we load what they save.
 
 transformers runs in one subprocess, of the Python that DSV4_TEST_TORCH_PYTHON names or else of this one. That needs
-torch, transformers and accelerate.
+torch, transformers, accelerate and peft.
 """
 
 import dataclasses
@@ -25,6 +25,16 @@ TEXTS = ["def main():\n    return 'é'\n", "x"]
 SCRIPT = Path(__file__).with_name("transformers_side.py")
 
 
+def with_adapters(loaded):
+    """Adapters on every linear. The queries' have another alpha than the rest."""
+    adapted = dsv4.add_lora(loaded("tiny", "exact"), 2, alpha=6, rngs=nnx.Rngs(0))
+    for layer in adapted.layers:
+        layer.attn.wq_b.lora.gain = 0.5
+    rng = np.random.default_rng(0)
+    trained = {name: 0.05 * rng.standard_normal(x.shape) for name, x in parameters.values(adapted).items()}
+    return parameters.replaced(adapted, jax.device_put(trained))
+
+
 @pytest.fixture(scope="module")
 def work(torch_python, folder, loaded, tmp_path_factory):
     """The checkpoints that we saved, and under out/ what transformers made of them."""
@@ -38,6 +48,9 @@ def work(torch_python, folder, loaded, tmp_path_factory):
     rng = np.random.default_rng(0)
     trained = {name: 0.05 * rng.standard_normal(x.shape) for name, x in parameters.values(adapted).items()}
     dsv4.save(dsv4.merge_lora(parameters.replaced(adapted, trained)), work / "merged")
+
+    dsv4.save_lora(with_adapters(loaded), work / "adapters/all", "peft", drop="mtp")
+    dsv4.save_lora(with_adapters(loaded), work / "adapters/ungrouped", "peft", drop=["mtp", "*.wo_a"])
 
     for name in ("packed", "unpacked", "real_ranges", "merged"):
         np.save(work / f"{name}.npy", arrays("tiny/expected")["tokens"])
@@ -80,6 +93,34 @@ def test_we_load_what_transformers_saved(work, theirs, ours):
     assert got.config == dataclasses.replace(want.config, num_nextn_predict_layers=0)  # transformers drops MTP.
     backbone = {name: x for name, x in dsv4.named_tensors(want).items() if not name.startswith("mtp.")}
     jax.tree.map(np.testing.assert_array_equal, dsv4.named_tensors(got), backbone)
+
+
+def merged_logits(adapted):
+    """A merged model shares its compiled programs with the base. test_lora.py shows that it computes the same."""
+    return dsv4.merge_lora(adapted)(arrays("tiny/expected")["tokens"])
+
+
+@pytest.mark.parametrize("name", ["all", "ungrouped"])
+def test_peft_computes_the_adapters_that_we_saved(work, loaded, name):
+    ours = with_adapters(loaded)
+    if name == "ungrouped":
+        for layer in ours.layers:
+            layer.attn.wo_a.lora = None
+    theirs = np.load(work / f"out/peft_{name}.npy")
+    assert_same_logits(merged_logits(ours), theirs)
+    assert error(theirs, np.load(work / "out/packed.npy")) > 0.1
+
+
+@pytest.mark.parametrize("name", ["plain", "patterns"])
+def test_we_compute_the_adapters_that_peft_saved(work, loaded, name):
+    theirs = np.load(work / f"out/from_peft_{name}.npy")
+    assert_same_logits(merged_logits(dsv4.load_lora(loaded("tiny", "exact"), work / f"out/from_peft_{name}")), theirs)
+    assert error(theirs, np.load(work / "out/packed.npy")) > 0.1
+
+
+def test_dora_from_peft_is_refused(work, loaded):
+    with pytest.raises(ValueError, match="use_dora"):
+        dsv4.load_lora(loaded("tiny", "exact"), work / "out/from_peft_dora")
 
 
 def test_auto_tokenizer_gives_our_ids_and_pads(work):

@@ -10,7 +10,7 @@ from flax import nnx
 import dsv4_jax as dsv4
 from dsv4_jax.quant.formats import dequantize
 from dsv4_jax.training import parameters
-from tests.checkpoint.helpers import assert_same_model
+from tests.checkpoint.helpers import assert_same_model, perturbed
 from tests.helpers import assert_same_logits, error
 from tests.training.small import TOKENS, model
 
@@ -53,8 +53,8 @@ def test_the_file(tmp_path):
             dsv4.load_lora(other, file)
     with pytest.raises(ValueError, match="merge_lora"):
         dsv4.save(own, tmp_path / "model")
-    file.write_bytes(file.read_bytes().replace(b'"dsv4_lora":"1"', b'"dsv4_lora":"2"'))
-    with pytest.raises(ValueError, match="format 2"):
+    file.write_bytes(file.read_bytes().replace(b'"dsv4_lora":"2"', b'"dsv4_lora":"3"'))
+    with pytest.raises(ValueError, match="format 3"):
         dsv4.load_lora(model("release"), file)
 
 
@@ -178,11 +178,15 @@ def test_a_block_of_ones_own_is_saved_with_the_adapters(tmp_path):
         dsv4.load_lora(model(), file)
 
 
-def test_what_could_not_be_read_back_is_not_saved(tmp_path):
+def test_a_part_that_is_swapped_in_after_add_lora_trains_in_full_and_is_saved(tmp_path):
     own = adapted("exact")
-    own.layers[0].ffn = model().layers[0].ffn
-    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.shared_experts\.w1 has no adapter"):
-        dsv4.save_lora(own, tmp_path / "a.safetensors")
+    own.layers[0].ffn = perturbed(model().layers[0].ffn)
+    own.layers[0].ffn.gate.bias = model().layers[0].ffn.gate.bias
+    dsv4.save_lora(own, tmp_path / "a.safetensors")
+    assert_same_model(dsv4.load_lora(model(), tmp_path / "a.safetensors"), own)
+
+
+def test_what_could_not_be_read_back_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="holds NaN"):
         dsv4.save_lora(adapted("exact", np.nan), tmp_path / "a.safetensors")
     with pytest.raises(ValueError, match="is a folder: give a file"):
@@ -205,6 +209,9 @@ def test_files_that_others_wrote(tmp_path):
         with pytest.raises(ValueError, match=f"the gain in .* must be a finite number, got '{gain}'"):
             load(gain)
     name = "layers.0.attn.wkv.lora.a"
+    safetensors.numpy.save_file({k: x for k, x in halves.items() if "mtp" not in k}, file, {"dsv4_lora": "1"})
+    with pytest.raises(ValueError, match=r"no adapter of .* for mtp"):  # In format 1, every linear has one.
+        dsv4.load_lora(model(), file)
     with pytest.raises(ValueError, match=f"{name} in .* holds NaN"):
         load(**{name: halves[name] * np.float16("nan")})
     with pytest.raises(ValueError, match=f"{name} in .* is F64"):
