@@ -12,11 +12,13 @@ import dsv4_jax as dsv4
 from dsv4_jax import _checks, _device, _progress
 from dsv4_jax._progress import say
 from dsv4_jax.checkpoint.files import user_path
+from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.cli import options
 from dsv4_jax.planning.estimate import least_offload
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload import placement
 from dsv4_jax.startup import lowered
+from dsv4_jax.text.vocabulary import TokenizerFiles
 from dsv4_jax.training.recipe import MODES
 from dsv4_jax.training.signals import Stopped
 
@@ -45,11 +47,17 @@ class Field(options.Choice):
 
 
 def train(
-    data: Annotated[list[Path], typer.Argument(help="UTF-8 text files, files of JSON records, and folders of them.")],
+    data: Annotated[
+        list[Path], typer.Argument(help="Text, JSON records, Parquet and Arrow files, and folders of them.")
+    ],
     out: Annotated[Path, typer.Option("--out", "-o", help="The run's folder. The same command resumes the run.")],
     include: Annotated[list[str] | None, _data(help="In folders, read only files like this, such as '*.py'.")] = None,
     exclude: Annotated[list[str] | None, _data(help="In folders, leave out files and folders like this.")] = None,
     field: Annotated[Field | None, _data(help="What to train on in a record that has several of these.")] = None,
+    text_column: Annotated[str | None, _data(help="The column or key that holds the texts.")] = None,
+    prompt_column: Annotated[str | None, _data(help="The column or key that holds the prompts.")] = None,
+    completion_column: Annotated[str | None, _data(help="The column or key that holds their completions.")] = None,
+    messages_column: Annotated[str | None, _data(help="The column or key that holds the chats.")] = None,
     markers: Annotated[
         bool, _data("--markers", help="The texts are formatted: markers such as <think> in them are tokens, not text.")
     ] = False,
@@ -94,16 +102,25 @@ def train(
 ) -> None:
     """Runs `dsv4 train`. Each parameter is a flag, and `cli.COMMANDS` has the summary."""
     # These import Orbax, which takes a second that the other commands need not wait.
+    from dsv4_jax.training.data.options import DataOptions
+    from dsv4_jax.training.data.records import Layout
     from dsv4_jax.training.export import Export
     from dsv4_jax.training.loop import Loop
     from dsv4_jax.training.run.extension import checkpoint_of
     from dsv4_jax.training.run.folder import open_run_folder
-    from dsv4_jax.training.run.prepare import DataOptions, ModelOptions, prepare
+    from dsv4_jax.training.run.prepare import ModelOptions, prepare
 
     is_lora = mode == Mode.LORA
     if is_lora and pack and not merge:
         raise ValueError("with --mode lora, --pack rounds the merged model: give --merge too")
     out = user_path(out)
+    columns = {
+        "text": text_column,
+        "prompt": prompt_column,
+        "completion": completion_column,
+        "messages": messages_column,
+    }
+    layout = Layout(field, {key: name for key, name in columns.items() if name is not None})
     if checkpoint is not None:
         checkpoint = checkpoint_of(checkpoint)
     sizes = options.config_of(checkpoint, config, preset, layers, default="tiny", revision=revision)
@@ -127,13 +144,16 @@ def train(
 
     how = {"backend": backend, "frozen_experts": frozen_experts, "mesh": device_mesh, "offload": offload}
     if checkpoint is None:
+        sizes = dataclasses.replace(sizes, bos_token_id=0, eos_token_id=1)  # As in a tokenizer that is learnt.
+        tokenizer = None
         make_model = functools.partial(_random_model, sizes, seed, numerics=MODES[mode], **how)
     else:
+        tokenizer = dsv4.Tokenizer(TokenizerFiles.of_checkpoint(Source(checkpoint, revision)))
         # Adapters are trained in the numerics that they will run in, which are the checkpoint's own.
         numerics = None if is_lora else MODES[mode]
         make_model = functools.partial(dsv4.load, checkpoint, numerics, layers=layers, revision=revision, **how)
-    data_options = DataOptions(data, include or (), exclude or (), field, markers, validation, length)
-    model_options = ModelOptions(make_model, _location(checkpoint), rank if is_lora else None, seed)
+    data_options = DataOptions(data, include or (), exclude or (), layout, markers, validation, length, out)
+    model_options = ModelOptions(make_model, sizes, tokenizer, _location(checkpoint), rank if is_lora else None, seed)
     settings = {"mode": mode, "frozen_experts": frozen_experts, "rank": rank, "batch": batch}
     settings |= dataclasses.asdict(recipe)
     del settings["remat"]  # It changes the memory that a step takes, and not its result.
@@ -164,8 +184,8 @@ def _offload_to_fit(job: Job) -> int | None:
 
 
 def _random_model(config: dsv4.Config, seed: int, **how: Any) -> dsv4.Model:
-    """A model to train from scratch. Its start and end tokens are those of a learnt tokenizer."""
-    return dsv4.Model(dataclasses.replace(config, bos_token_id=0, eos_token_id=1), rngs=nnx.Rngs(seed), **how)
+    """A model to train from scratch."""
+    return dsv4.Model(config, rngs=nnx.Rngs(seed), **how)
 
 
 def _location(checkpoint: str | None) -> str | None:

@@ -6,6 +6,7 @@ that the text is a formatted prompt.
 """
 
 import functools
+import hashlib
 import json
 import logging
 import operator
@@ -168,6 +169,10 @@ class Tokenizer:
     def max_token_length(self) -> int:
         """The most characters of a text that one token can stand for."""
         return max(len(token) for token in self._with_markers.get_vocab())
+
+    def checksum(self) -> str:
+        """A digest of all that decides which tokens a text gets."""
+        return hashlib.sha256(f"{self.bos_id} {self.eos_id} {self._with_markers.to_str()}".encode()).hexdigest()
 
     def _checked_ids(self, tokens: Iterable[int]) -> list[int]:
         try:

@@ -34,7 +34,7 @@ def validate(model: Model, dataset: Dataset, batch_size: int) -> Scores:
     """
     mesh = model.spec.mesh
     run = evaluate if host_bytes(model) else _jitted_evaluate  # Offloaded experts are fetched outside `jit`.
-    num_batches = math.ceil(len(dataset.validation.tokens) / batch_size)
+    num_batches = math.ceil(len(dataset.validation) / batch_size)
     batches = []
     with _progress.task("Validating", num_batches, "batches") as task:
         for batch in dataset.validation.batches(batch_size):

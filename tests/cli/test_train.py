@@ -1,5 +1,6 @@
 """`dsv4 train`, from the command to the files that it leaves."""
 
+import gzip
 import json
 import math
 import shutil
@@ -7,10 +8,13 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 
 import dsv4_jax as dsv4
@@ -164,15 +168,33 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(run, inputs, 
     assert contents(finished) == before
 
 
-def test_a_run_knows_its_data_by_content(run, inputs, finished, tmp_path):
+def test_a_run_knows_its_data_by_content(run, inputs, finished, tmp_path, monkeypatch):
     _, _, *flags = command(inputs, finished)
     text = (inputs / "sums.jsonl").read_text()
     (tmp_path / "edited.jsonl").write_text(text.replace("59", "95"))
     assert "edited.jsonl is new or has changed" in run("train", tmp_path / "edited.jsonl", *flags)[0]
     (tmp_path / "empty").mkdir()
     assert "sums.jsonl is missing" in run("train", tmp_path / "empty", *flags)[0]
-    (tmp_path / "moved.jsonl").write_text(text, newline="\r\n")
-    assert run("train", tmp_path / "moved.jsonl", *flags)[0] == 0
+    (tmp_path / "moved.jsonl.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n").encode()))
+    monkeypatch.delattr(dsv4.Tokenizer, "encode_batch")  # A run that resumes tokenizes nothing.
+    assert run("train", tmp_path / "moved.jsonl.gz", *flags)[0] == 0
+
+    rows = finished / "start/rows.bin"
+    rows.write_bytes(rows.read_bytes()[:-1])
+    assert f"cannot resume, since {rows} is missing or damaged" in run(*command(inputs, finished))[0]
+
+
+def test_a_table_with_its_own_columns_gives_the_same_run(run, inputs, trained, tmp_path, monkeypatch):
+    """The first attempt fails as if its model did not fit, and leaves its rows to the second."""
+    table = pyarrow.json.read_json(inputs / "sums.jsonl").rename_columns(["question", "answer"])
+    pyarrow.parquet.write_table(table, tmp_path / "sums.parquet")
+    _, _, *flags = command(inputs, tmp_path / "run", "--prompt-column", "question", "--completion-column", "answer")
+    with monkeypatch.context() as patch:
+        patch.setattr("dsv4_jax.cli.train._random_model", mock.Mock(side_effect=MemoryError))
+        assert "out of memory" in run("train", tmp_path / "sums.parquet", *flags)[0]
+    monkeypatch.delattr(dsv4.Tokenizer, "encode_batch")
+    assert run("train", tmp_path / "sums.parquet", *flags)[0] == 0
+    assert_same_run(tmp_path / "run", trained)
 
 
 def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
@@ -212,6 +234,8 @@ def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
         ("whole", ("--seed", 1), "started with seed = 0, not 1"),
         ("whole", ("--validation", 0.5), "started with validation = 0.1, not 0.5"),
         ("whole", ("--layers", 1), "started with num_hidden_layers = 2 in its config, not 1"),
+        ("whole", ("--text-column", "prompt"), "started with columns = {}, not {'text': 'prompt'}"),
+        ("new/run", ("--text-column", "body"), 'sums.jsonl:1: it has no "body", but prompt, completion'),
         (".", (), "holds other files"),
         ("sums.jsonl", (), "is a file"),
         ("new/run", ("--preset", "tiny"), "only one of"),

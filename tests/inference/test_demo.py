@@ -10,9 +10,6 @@ import pytest
 
 import dsv4_jax as dsv4
 from dsv4_jax.config.config import bundled
-from dsv4_jax.training.data.corpus import read_documents
-from dsv4_jax.training.data.encoding import encode
-from dsv4_jax.training.data.packing import pack_rows
 
 HELD_OUT = [
     "zipfile/_path/__init__.py", "_py_abc.py", "xml/sax/handler.py", "asyncio/coroutines.py", "asyncio/locks.py",
@@ -34,11 +31,12 @@ def test_it_is_small_and_has_every_kind_of_layer(demo):
 
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.slow
-def test_it_predicts_held_out_files_and_its_indexers_find_the_attention(demo):
-    texts = read_documents([Path(sysconfig.get_path("stdlib"), name) for name in HELD_OUT])
-    rows, evaluate = pack_rows(encode(texts, dsv4.Tokenizer(demo)), 2048), jax.jit(dsv4.evaluate)
+def test_it_predicts_held_out_files_and_its_indexers_find_the_attention(demo, tmp_path):
+    files = [Path(sysconfig.get_path("stdlib"), name) for name in HELD_OUT]
+    rows = dsv4.read_dataset(files, dsv4.Tokenizer(demo), tmp_path / "rows", length=2048, validation=0).training
+    evaluate = jax.jit(dsv4.evaluate)
     parts = jax.tree.map(lambda *x: np.array(x), *(evaluate(demo, *row) for row in rows.batches(1)))
-    bits = parts["cross_entropy"] @ parts["targets"] / math.log(2) / sum(len(d.text.encode()) for d in texts)
+    bits = parts["cross_entropy"] @ parts["targets"] / math.log(2) / sum(file.stat().st_size for file in files)
     names = "recall", "recall_recent", "recall_untrained"
     trained, recent, untrained = (np.average(parts[name], weights=parts["recall_tokens"]) for name in names)
     print(f"{bits:.3f} bits a byte; recall {trained:.3f}, most recent {recent:.3f}, untrained {untrained:.3f}")

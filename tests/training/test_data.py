@@ -3,18 +3,20 @@
 import collections
 import inspect
 import itertools
+import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dsv4_jax as dsv4
 from dsv4_jax.text import chat
-from dsv4_jax.training.data import documents
-from dsv4_jax.training.data.dataset import learn_tokenizer, make_dataset
-from dsv4_jax.training.data.documents import Document, Split, split
+from dsv4_jax.training.data import documents, packing, reader
+from dsv4_jax.training.data import split as splitting
+from dsv4_jax.training.data.documents import Document
 from dsv4_jax.training.data.encoding import encode
-from dsv4_jax.training.data.packing import PackedRows, pack_rows
-from dsv4_jax.training.data.report import Report
+from dsv4_jax.training.data.packing import pack_rows
 from tests.release.commands import STORED
 
 
@@ -22,6 +24,21 @@ from tests.release.commands import STORED
 def tokenizer():
     """It has the chat format's markers, and 26 merges."""
     return dsv4.Tokenizer(STORED / "base")
+
+
+Sides = collections.namedtuple("Sides", ["training", "validation"])
+
+
+def split(texts, share):
+    with tempfile.TemporaryDirectory() as folder, splitting.split(texts, share, Path(folder, "a?b#c")) as sides:
+        return Sides(list(sides.training()), list(sides.validation()))
+
+
+def read_records(records, tokenizer, folder, **how):
+    """All their rows, as they come back from the file."""
+    (folder / "a.json").write_text(json.dumps(records))
+    rows = dsv4.read_dataset(folder / "a.json", tokenizer, folder / "rows", validation=0, **how).training
+    return next(rows.batches(len(rows)))
 
 
 def words(count, seed):
@@ -83,25 +100,27 @@ def test_the_tokenizer_gets_a_bounded_amount_at_once(texts, tokenizer, monkeypat
     list(encode(many, tokenizer))
     assert sum(amounts) == 1_000_000 and max(amounts) < 350_000
 
-    monkeypatch.setattr("dsv4_jax.training.data.dataset.vocabulary.learn", lambda texts, *_: max(map(len, texts)))
-    assert learn_tokenizer(Split(many, []), 300, markers=False) < 70_000
+    monkeypatch.setattr(reader, "_LEARNING_CHARACTERS", 1_500_000)
+    monkeypatch.setattr(reader.vocabulary, "learn", lambda texts, *_: list(map(len, texts)))
+    sample = reader.learn_tokenizer(many * 5, 300, for_chat=False)
+    assert max(sample) < 70_000 and 1_500_000 <= sum(sample) <= 2_000_000
 
 
-def test_markers_are_text_unless_asked_for(tokenizer):
-    formatted = Document("a", f"{chat.ANSWER}A{chat.END}", prompt=f"{chat.START}{chat.USER}Q{chat.ASSISTANT}")
-    report = Report()
-    rows = make_dataset(Split([formatted], []), tokenizer, 128, True, report).training
+def test_markers_are_text_unless_asked_for(tokenizer, tmp_path, capsys):
+    formatted = {"prompt": f"{chat.START}{chat.USER}Q{chat.ASSISTANT}", "completion": f"{chat.ANSWER}A{chat.END}"}
+    rows = read_records([formatted], tokenizer, tmp_path, markers=True)
     prompt = tokenizer.encode_chat([{"role": "user", "content": "Q"}])
     assert rows.tokens[rows.segment_ids > 0].tolist() == [*prompt, *tokenizer.encode("A", bos=False), tokenizer.eos_id]
-    assert rows.mask.sum() == 3 and report.lines() == []
+    assert rows.mask.sum() == 3 and "stays text" not in capsys.readouterr().err
 
-    rows = make_dataset(Split([formatted], []), tokenizer, 128, False, report).training
-    assert tokenizer.decode(rows.tokens[rows.mask]) == formatted.text
-    assert report.lines() == [f"{chat.START} stays text, without --markers, in: a"]
+    rows = read_records([formatted], tokenizer, tmp_path)
+    assert tokenizer.decode(rows.tokens[rows.mask]) == formatted["completion"]
+    assert f"{chat.START} stays text, without --markers, in: {tmp_path / 'a.json'}[0]\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("length", [16, 61])
-def test_packing_predicts_each_token_once_after_its_own_predecessor(length, tokenizer):
+def test_packing_predicts_each_token_once_after_its_own_predecessor(length, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_WINDOW_TOKENS", 1)  # The least number of rows then makes a window.
     rng = np.random.default_rng(length)
 
     def text(most):
@@ -113,16 +132,39 @@ def test_packing_predicts_each_token_once_after_its_own_predecessor(length, toke
         given = tokenizer.encode(document.prompt or "")
         want.update(itertools.pairwise([given[-1], *tokenizer.encode(document.text, bos=False), tokenizer.eos_id]))
 
-    tokens, segment_ids, mask = pack_rows(encode(texts, tokenizer), length)
+    records = [{"prompt": text.prompt, "completion" if text.prompt else "text": text.text} for text in texts]
+    tokens, segment_ids, mask = read_records(records, tokenizer, tmp_path, length=length)
+    assert len(tokens) > 64
     rows, places = np.nonzero(mask)
     assert collections.Counter(zip(tokens[rows, places - 1].tolist(), tokens[mask].tolist(), strict=True)) == want
     assert (segment_ids[rows, places - 1] == segment_ids[mask]).all() and (segment_ids > 0).mean() > 0.85
+    starts = (np.diff(segment_ids, axis=1, prepend=0) > 0) & (tokens == tokenizer.bos_id)
+    assert starts.sum() == (tokens[segment_ids > 0] == tokenizer.bos_id).sum() == len(texts)
     with pytest.raises(ValueError, match="x:7 has 103 tokens"):
         pack_rows(encode([Document("x:7", "z" * 100, "b")], tokenizer), length)
 
 
-def test_each_epoch_has_every_row_in_a_new_order():
-    rows = PackedRows(*[np.arange(7)[:, None]] * 3)
-    epochs = np.concatenate([rows.batch(step, 3, seed=0).tokens for step in range(7)]).reshape(3, 7)
-    assert (np.sort(epochs) == np.arange(7)).all() and len({tuple(epoch) for epoch in epochs}) == 3
-    assert [batch.tokens.ravel().tolist() for batch in rows.batches(4)] == [[0, 1, 2, 3], [4, 5, 6, 0]]
+def test_a_long_text_in_parts_has_the_tokens_of_the_whole(tmp_path, monkeypatch):
+    text = inspect.getsource(inspect)
+    demo = dsv4.Tokenizer("demo")
+    want = collections.Counter(itertools.pairwise([*demo.encode(text), demo.eos_id]))
+    monkeypatch.setattr(documents, "_MIN_PART", 3000)
+    parts = list(documents.text_parts("a", [text]))
+    assert len(parts) > 10 and parts == list(documents.text_parts("a", map("".join, itertools.batched(text, 999))))
+
+    tokens, _, mask = read_records([{"text": text}], demo, tmp_path)
+    assert collections.Counter(zip(tokens[:, :-1][mask[:, 1:]].tolist(), tokens[mask].tolist(), strict=True)) == want
+
+
+def test_each_epoch_has_every_row_in_a_new_order(tokenizer, tmp_path):
+    read_records([{"text": letter} for letter in "ABCDEFG"], tokenizer, tmp_path, length=3)
+    rows = dsv4.read_dataset(tmp_path / "a.json", tokenizer, tmp_path / "rows", validation=0, length=3).training
+
+    def letters(batch):
+        return tokenizer.decode(batch.tokens.ravel())
+
+    drawn = "".join(letters(rows.batch(step, 3)) for step in range(7))
+    epochs = {drawn[:7], drawn[7:14], drawn[14:]}
+    assert len(epochs) == 3 and {"".join(sorted(epoch)) for epoch in epochs} == {"ABCDEFG"}
+    first, last = rows.batches(4)
+    assert sorted(letters(first) + letters(last)) == list("ABCDEFG") and not last.segment_ids[3].any()

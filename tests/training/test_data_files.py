@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from dsv4_jax.training.data.corpus import parse_files, read_documents
-from dsv4_jax.training.data.files import read_files
-from dsv4_jax.training.data.report import Report
+import dsv4_jax as dsv4
+from tests.release.commands import STORED
+from tests.training.reading import documents_and_remarks, read
 
 RECORDS = [{"text": "a\u2028b", "id": 1}, {"prompt": "q", "completion": "Größe"}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -28,13 +28,6 @@ def write(texts, **how):
         Path(name).write_text(text, **{"encoding": "utf-8"} | how)
 
 
-def read(*paths, field=None, **options):
-    """The prompt and the text of each document, and the lines of the report."""
-    report = Report()
-    documents = parse_files(read_files([Path(path) for path in paths], report, **options), report, field)
-    return [(document.prompt, document.text) for document in documents], report.lines()
-
-
 def texts_in(*paths, **options):
     return [text for _, text in read(*paths, **options)[0]]
 
@@ -48,7 +41,7 @@ def read_record(record, **options):
 def test_files_as_people_save_them(newline, encoding):
     texts = {"d/a.txt": "x\ny", "d/empty.txt": "", "d/.git/c.txt": "c", "d/sub/e.JSONL": LINES.replace("\n", "\n\n")}
     write(texts, encoding=encoding, newline=newline)
-    assert [document.name for document in read_documents([Path("d")])] == [
+    assert [document.name for document in documents_and_remarks("d")[0]] == [
         "d/a.txt",
         "d/sub/e.JSONL:1",
         "d/sub/e.JSONL:3",
@@ -96,7 +89,7 @@ def test_json_that_holds_no_records_stays_a_text(text):
 )
 def test_damaged_records_in_json_are_refused(text):
     write({"a.json": text})
-    with pytest.raises(ValueError, match=r"a\.json:1 is not valid JSON"):
+    with pytest.raises(ValueError, match=r"a\.json(:1|\[\d\]) is not valid JSON"):
         read("a.json")
 
 
@@ -119,11 +112,11 @@ def test_backups_of_records_are_skipped_by_name(paths):
 
 def test_git_lfs_pointers_are_skipped_by_name():
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
-    write({"d/a.txt": "a", "d/b.jsonl": pointer, "d/c.txt": pointer})
+    write({"d/a.txt": "a", "d/b.parquet": pointer, "d/c.txt": pointer})
     documents, (remark,) = read("d")
-    assert documents == [(None, "a")] and "Git LFS" in remark and remark.endswith("d/b.jsonl, d/c.txt")
+    assert documents == [(None, "a")] and "Git LFS" in remark and remark.endswith("d/b.parquet, d/c.txt")
     with pytest.raises(ValueError, match=r"no text.*Git LFS.*d/c\.txt"):
-        read("d/c.txt")
+        dsv4.read_dataset("d/c.txt", dsv4.Tokenizer(STORED / "base"), "rows")
 
 
 @pytest.mark.parametrize("content", [b"\xff", "Hello".encode("utf-16-le"), b"Hello\n" + "more".encode("utf-16-le")])
@@ -133,20 +126,14 @@ def test_what_is_not_utf_8_is_refused_by_name(content):
         read(".")
 
 
-def test_missing_and_oversized_data():
+def test_missing_data():
     with pytest.raises(FileNotFoundError, match="absent"):
         read("absent")
-    with pytest.raises(ValueError, match="no text"):
-        read(".")
     with pytest.raises(ValueError, match="user who does not exist"):
         read("~no-such-user/a")
     Path("link").symlink_to("nowhere")
     with pytest.raises(FileNotFoundError, match="link is a link that leads nowhere"):
         read(".")
-    with Path("x").open("wb") as stream:
-        stream.truncate(2**30 + 1)
-    with pytest.raises(ValueError, match="up to 1 GiB"):
-        read("x")
 
 
 def test_a_subfolder_that_may_not_be_read_is_refused_by_name(monkeypatch):
@@ -213,8 +200,8 @@ def test_include():
     [
         ('{"text": "a"', "not valid JSON"),
         ("[" * 5000, "not valid JSON"),
-        ("[]", "a record has either"),
-        ('"text"', "a record has either"),
+        ("[]", "must be a JSON object"),
+        ('"text"', "must be a JSON object"),
         ({"prompt": "a"}, "a record has either"),
         ({"text": 1}, '"text" must be a string'),
         ({"completion": "a"}, '"prompt" must be a string'),

@@ -195,7 +195,6 @@ def test_what_was_stored_at_the_start_replaces_what_a_later_version_draws(base, 
     values = parameters.values(base, object)
     frozen = ("layers.0.ffn.gate.tid2eid", "layers.1.ffn.experts.w1.weight", "layers.1.attn.wkv.weight")
     redrawn = parameters.replaced(base, {name: values[name][::-1] for name in frozen})
-    redrawn._files = None
     assert model_checksum(start.with_untrained(tmp_path, redrawn)) == model_checksum(base)
 
     (tmp_path / f"frozen/{frozen[0]}.npy").write_bytes(b"")

@@ -1,48 +1,66 @@
 """From files to documents."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import re
+from collections.abc import Iterator
 
-from dsv4_jax.training.data import records
-from dsv4_jax.training.data.documents import Document
-from dsv4_jax.training.data.files import DataFile, read_files
+from dsv4_jax.training.data import json_values
+from dsv4_jax.training.data.documents import Document, text_parts
+from dsv4_jax.training.data.files import TableFile, TextFile, content_suffix
+from dsv4_jax.training.data.records import Layout
 from dsv4_jax.training.data.report import Report
 
+_HELD_OUT_NAME = re.compile(r"\b(test|validation|valid|val|dev)\b", re.IGNORECASE)
+"""As the hub names the files of such splits: test-00000-of-00001.parquet."""
+_PLAIN_TEXT_REMARKS = {
+    ".json": "Read as plain text, as JSON that holds no records",
+    ".csv": "Read as plain text, and not as tables",
+    ".tsv": "Read as plain text, and not as tables",
+}
 
-def parse_files(files: Sequence[DataFile], report: Report, field: str | None = None) -> list[Document]:
-    """Makes a document of each record, and of each file that holds none.
+
+def documents_in(file: TableFile | TextFile, layout: Layout, report: Report) -> Iterator[Document]:
+    """Makes a document of each record, or of a file that holds none. A long text gives several.
 
     Args:
-        files: From `read_files`.
+        file: From `open_files`.
+        layout: Where the records hold what.
         report: Is told which documents were left out since they have nothing to predict.
-        field: Which of `records.FIELDS` to take from a record that has several.
 
-    Returns:
-        The documents, of which there is at least one.
+    Yields:
+        The documents that have something to predict.
     """
-    documents = []
-    for file in files:
-        if file.holds_records:
-            found = list(records.parse(file.name, file.text, field))
+    is_empty = True
+    for document in _all_documents(file, layout, report):
+        is_empty = False
+        if "\0" in document.text or "\0" in (document.prompt or ""):  # JSON has spelled it out, as \u0000.
+            report.add("Read with their NULs, which may be misread UTF-16", document.name)
+        if document.text:
+            yield document
         else:
-            found = [Document(file.name, file.text)]
-            if file.text and file.name.lower().endswith(".json"):
-                report.add("Read as plain text, as JSON that holds no records", file.name)
-        if not found:
-            report.add("Skipped, with nothing to predict", file.name)
-        for document in found:
-            if "\0" in document.text or "\0" in (document.prompt or ""):  # JSON has spelled it out, as \u0000.
-                report.add("Read with their NULs, which may be misread UTF-16", document.name)
-            if document.text:
-                documents.append(document)
-            else:
-                report.add("Skipped, with nothing to predict", document.name)
-    if not documents:
-        raise ValueError(". ".join(["there is no text to train on", *report.lines()]))
-    return documents
+            report.add("Skipped, with nothing to predict", document.name)
+    if is_empty:
+        report.add("Skipped, with nothing to predict", str(file.path))
 
 
-def read_documents(paths: Sequence[Path]) -> list[Document]:
-    """The documents in files and folders, as `dsv4 train` reads them by default."""
-    report = Report()
-    return parse_files(read_files(paths, report), report)
+def _all_documents(file: TableFile | TextFile, layout: Layout, report: Report) -> Iterator[Document]:
+    name = str(file.path)
+    if isinstance(file, TableFile):
+        from dsv4_jax.training.data import tables  # Other data need not wait for pyarrow.
+
+        records = tables.read_records(file.path, file.kind, layout, report)
+    elif file.holds_records:
+        records = json_values.read_values(name, file.blocks)
+    else:
+        if remark := _PLAIN_TEXT_REMARKS.get(content_suffix(file.path)):
+            report.add(remark, name)
+        yield from text_parts(name, file.blocks)
+        return
+
+    if _HELD_OUT_NAME.search(file.path.name):
+        report.add("Read for training, although named like a test set", name)
+    for record_name, record in records:
+        document = layout.to_document(record_name, record)
+        if document.prompt is None:
+            yield from text_parts(record_name, [document.text])
+        else:
+            yield document

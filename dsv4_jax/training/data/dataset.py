@@ -1,74 +1,65 @@
-"""The rows that a run trains and validates on."""
+"""The rows that a run trains and validates on, and the file in which they are kept with what they were made from."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from dsv4_jax import _checks
-from dsv4_jax.text import chat, vocabulary
-from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.training.data.documents import Document, Split, chunks
-from dsv4_jax.training.data.encoding import encode
-from dsv4_jax.training.data.packing import PackedRows, pack_rows
-from dsv4_jax.training.data.report import Report
+from dsv4_jax.training.data import rows_file
+from dsv4_jax.training.data.files import FileDigest
+from dsv4_jax.training.data.packing import PackedRows
+from dsv4_jax.training.data.rows_file import Rows
 
 
-class Dataset(NamedTuple):
-    """Both sides of a `Split`, tokenized and packed."""
+class Origin(NamedTuple):
+    """What rows were made from."""
 
-    training: PackedRows
-    validation: PackedRows
+    files: list[FileDigest]
+    settings: dict[str, Any]
+    """Those of `DataOptions`, and which `tokenizer` was used."""
+    learnt_tokenizer: dict[str, bytes]
+    """The files, by name, of a tokenizer that was learnt from this data. Otherwise it is empty."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Tokenized and packed rows, which are mapped from disk.
+
+    Attributes:
+        training: The rows to train on.
+        validation: The rows that are held out.
+        validation_bytes: The size of the held-out text that is predicted, which turns a loss into bits a byte.
+        origin: What they were made from.
+    """
+
+    training: Rows
+    validation: Rows
     validation_bytes: int
-    """The size of the held-out text that is predicted, which turns a loss into bits a byte."""
+    origin: Origin = dataclasses.field(repr=False)
 
     def describe(self) -> str:
         """How many tokens each side predicts, as a sentence."""
-        return f"{self.training.mask.sum():,} tokens to train on, and {self.validation.mask.sum():,} held out."
+        return (
+            f"{self.training.predicted_tokens:,} tokens to train on, and {self.validation.predicted_tokens:,} held out."
+        )
 
 
-def make_dataset(documents: Split, tokenizer: Tokenizer, length: int, markers: bool, report: Report) -> Dataset:
-    """Tokenizes and packs the documents.
-
-    Args:
-        documents: From `split`.
-        tokenizer: The model's.
-        length: The tokens in a row.
-        markers: As for `encode`.
-        report: Is told which documents spell a marker that stays text.
-
-    Returns:
-        The rows, of which those for training predict at least one token.
-    """
-    for document in [*documents.training, *documents.validation]:
-        if markers or document.pieces:
-            continue
-        if marker := tokenizer.find_marker(document.prompt or "") or tokenizer.find_marker(document.text):
-            report.add(f"{marker} stays text, without --markers, in", document.name)
-
-    training = pack_rows(encode(documents.training, tokenizer, markers), length)
-    if not training.mask.any():
-        raise ValueError("the data leaves no token to predict")
-    validation = pack_rows(encode(documents.validation, tokenizer, markers), length)
-    return Dataset(training, validation, sum(document.size() for document in documents.validation))
+def write_dataset(
+    file: Path, training: Iterable[PackedRows], validation: Iterable[PackedRows], validation_bytes: int, origin: Origin
+) -> None:
+    """Writes a new file for `open_dataset`. Each side comes some rows at a time."""
+    notes = {
+        "validation_bytes": validation_bytes,
+        "files": [digest._asdict() for digest in origin.files],
+        "settings": origin.settings,
+        "learnt_tokenizer": {name: content.decode() for name, content in origin.learnt_tokenizer.items()},
+    }
+    rows_file.write(file, origin.settings["length"], [training, validation], notes)
 
 
-def learn_tokenizer(documents: Split, vocab_size: int, markers: bool) -> dict[str, bytes]:
-    """Learns a byte-level BPE from the documents that are trained on.
-
-    Args:
-        documents: From `split`.
-        vocab_size: The model's.
-        markers: Whether the texts are formatted chats. They, and any chats, need room for the chat format's markers.
-
-    Returns:
-        The content of each of the tokenizer's files, by name.
-    """
-    for_chat = markers or any(document.pieces for side in documents for document in side)
-    least_size = vocabulary.BYTES + len(chat.MARKERS) if for_chat else vocabulary.BYTES
-    _checks.integer("vocab_size, for a tokenizer of bytes,", vocab_size, least_size)
-    return vocabulary.learn(_all_chunks(documents.training), vocab_size, for_chat)
-
-
-def _all_chunks(documents: list[Document]) -> Iterator[str]:
-    for document in documents:
-        yield from chunks(document.prompt or "")
-        yield from chunks(document.text)
+def open_dataset(file: Path) -> Dataset:
+    """Maps a file that `write_dataset` made."""
+    (training, validation), notes = rows_file.read(file)
+    files = [FileDigest(**digest) for digest in notes["files"]]
+    learnt_tokenizer = {name: content.encode() for name, content in notes["learnt_tokenizer"].items()}
+    return Dataset(training, validation, notes["validation_bytes"], Origin(files, notes["settings"], learnt_tokenizer))

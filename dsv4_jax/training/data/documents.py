@@ -1,8 +1,7 @@
-"""Documents, the texts that training keeps apart: how they are held out, and how they are cut for the tokenizer."""
+"""Documents, the texts that training keeps apart, and where a text may be cut."""
 
-import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dsv4_jax.text import chat
@@ -12,6 +11,8 @@ _WORD_BOUNDARY = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)")
 _MIN_CHUNK = 1 << 13
 _MAX_CHUNK = 1 << 16
 """In characters. The tokenizer takes over 100 bytes of memory for each character that it is given at once."""
+_MIN_PART = 1 << 20
+"""In characters. A text that is much longer is never in memory whole."""
 _MAX_WORD = 64
 """How many characters the start of a held-out part may move, so that no word or marker is cut."""
 
@@ -27,65 +28,39 @@ class Document(NamedTuple):
     """What is given and not predicted. A document with a prompt, even an empty one, is never cut."""
     pieces: tuple[chat.Piece, ...] = ()
     """For a chat, all of it in order."""
+    lead: str | None = None
+    """For a later part of a long text, the words before it. Their last token takes the place of the start token."""
+    goes_on: bool = False
+    """Whether another part of the text follows, so that this one gets no end token."""
 
     def size(self) -> int:
         """The bytes of what is predicted."""
         return len(self.text.encode())
 
 
-class Split(NamedTuple):
-    """The documents to train on, and those that are held out."""
-
-    training: list[Document]
-    validation: list[Document]
-
-
-def split(documents: Sequence[Document], share: float) -> Split:
-    """Holds out a share of the predicted bytes, whatever the documents' sizes.
-
-    Documents are taken in the order of a hash of their content, so neither their names nor their order matter, and
-    equal documents stay on one side. The first plain text that is too long to be held out whole gives its end.
+def text_parts(name: str, blocks: Iterable[str]) -> Iterator[Document]:
+    """A plain text as one document or, if it is long, as several that together have the tokens of the whole.
 
     Args:
-        documents: They are not empty.
-        share: From 0 to 0.5.
-
-    Returns:
-        Both sides. Something is always left to train on.
+        name: The text's.
+        blocks: The text, cut anywhere.
     """
-    copies_by_digest: dict[bytes, list[Document]] = {}
-    for document in documents:
-        digest = hashlib.sha256(f"{document.prompt}\0{document.text}".encode()).digest()
-        copies_by_digest.setdefault(digest, []).append(document)
-    groups = [copies_by_digest[digest] for digest in sorted(copies_by_digest)]
-
-    bytes_left = share * _size(documents)
-    kept: list[list[Document]] = []
-    validation: list[Document] = []
-    for copies in groups:
-        size = _size(copies)
-        if size <= bytes_left:
-            validation += copies
-            bytes_left -= size
-        elif bytes_left > 0 and copies[0].prompt is None and len(copies[0].text) > 1:
-            cut = _start_of_end(copies[0].text, bytes_left / size)
-            kept.append([Document(copy.name, copy.text[:cut]) for copy in copies])
-            validation += [Document(f"the end of {copy.name}", copy.text[cut:]) for copy in copies]
-            bytes_left = 0
-        else:
-            kept.append(copies)
-
-    if share and not validation and len(kept) > 1:  # Each record is more than the share.
-        validation = min(kept, key=_size)
-        kept.remove(validation)
-    return Split([document for copies in kept for document in copies], validation)
+    rest = ""
+    lead = None
+    for block in blocks:
+        rest += block
+        start = 0
+        while len(rest) - start > _MIN_PART + _MAX_CHUNK:
+            stop = _next_boundary(rest, start + _MIN_PART, start + _MIN_PART + _MAX_CHUNK)
+            part = rest[start:stop]
+            yield Document(name if lead is None else f"a part of {name}", part, lead=lead, goes_on=True)
+            lead = part[-_MAX_WORD:]
+            start = stop
+        rest = rest[start:]
+    yield Document(name if lead is None else f"a part of {name}", rest, lead=lead)
 
 
-def _size(documents: Sequence[Document]) -> int:
-    return sum(document.size() for document in documents)
-
-
-def _start_of_end(text: str, share: float) -> int:
+def start_of_end(text: str, share: float) -> int:
     """Where the last `share` of `text` starts. Both sides have at least one character."""
     cut = min(max(round(len(text) * (1 - share)), 1), len(text) - 1)
     leeway = min(_MAX_WORD, (len(text) - cut) // 2)
@@ -100,7 +75,11 @@ def chunks(text: str) -> Iterator[str]:
     """
     start = 0
     while start < len(text):
-        boundary = _WORD_BOUNDARY.search(text, start + _MIN_CHUNK, start + _MAX_CHUNK)
-        stop = boundary.start() if boundary else start + _MAX_CHUNK
+        stop = _next_boundary(text, start + _MIN_CHUNK, start + _MAX_CHUNK)
         yield text[start:stop]
         start = stop
+
+
+def _next_boundary(text: str, earliest: int, latest: int) -> int:
+    boundary = _WORD_BOUNDARY.search(text, earliest, latest)
+    return boundary.start() if boundary else latest

@@ -1,7 +1,9 @@
-"""Tokenizes documents, in bounded memory."""
+"""Tokenizes documents, on all cores and in bounded memory."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import collections
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,8 @@ from jaxtyping import Bool, Int32
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.training.data.documents import Document, chunks
 
-_DOCUMENTS_AT_ONCE = 256
+_MAX_THREADS = 16
+_TEXTS_AT_ONCE = 1024
 _CHARACTERS_AT_ONCE = 1 << 18
 """About how much text the tokenizer's threads share at a time."""
 
@@ -42,20 +45,39 @@ def encode(documents: Iterable[Document], tokenizer: Tokenizer, markers: bool = 
     Yields:
         The tokens of each document, in order.
     """
-    for batch in itertools.batched(documents, _DOCUMENTS_AT_ONCE):
-        plain = [document for document in batch if not document.pieces]
-        prompts = iter(_encode_texts([document.prompt or "" for document in plain], tokenizer, markers))
-        texts = iter(_encode_texts([document.text for document in plain], tokenizer, markers))
-        for document in batch:
-            if document.pieces:
-                runs = tokenizer.encode_pieces(document.pieces)
-                yield Encoded.of_runs(document, runs, [piece.spoken for piece in document.pieces])
-                continue
-            prompt = next(prompts)
-            text = next(texts)
-            start = _unless_spelled(tokenizer.bos_id, prompt[:1] if len(prompt) else text[:1], markers)
-            end = _unless_spelled(tokenizer.eos_id, text[-1:], markers)
-            yield Encoded.of_runs(document, [start, prompt, text, end], [False, False, True, True])
+    # The tokenizer frees the interpreter while it works, so some batches are read and packed while others are in it.
+    threads = min((os.cpu_count() or 1) + 1, _MAX_THREADS)
+    tokenizer.encode_batch([], False)  # It sets itself up on first use, which each thread would do again.
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        pending: collections.deque[concurrent.futures.Future[list[Encoded]]] = collections.deque()
+        for batch in _bounded_batches(documents, lambda document: len(document.text) + len(document.prompt or "")):
+            pending.append(pool.submit(_encode_documents, batch, tokenizer, markers))
+            if len(pending) > threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _encode_documents(documents: list[Document], tokenizer: Tokenizer, markers: bool) -> list[Encoded]:
+    plain = [document for document in documents if not document.pieces]
+    givens = iter(_encode_texts([document.prompt or document.lead or "" for document in plain], tokenizer, markers))
+    texts = iter(_encode_texts([document.text for document in plain], tokenizer, markers))
+    encoded = []
+    for document in documents:
+        if document.pieces:
+            runs = tokenizer.encode_pieces(document.pieces)
+            encoded.append(Encoded.of_runs(document, runs, [piece.spoken for piece in document.pieces]))
+            continue
+        given = next(givens)
+        text = next(texts)
+        if document.lead is None:
+            start = _unless_spelled(tokenizer.bos_id, given[:1] if len(given) else text[:1], markers)
+        else:
+            start = []
+            given = given[-1:]
+        end = [] if document.goes_on else _unless_spelled(tokenizer.eos_id, text[-1:], markers)
+        encoded.append(Encoded.of_runs(document, [start, given, text, end], [False, False, True, True]))
+    return encoded
 
 
 def _unless_spelled(token: int | None, edge: np.ndarray, markers: bool) -> list[int]:
@@ -67,24 +89,23 @@ def _unless_spelled(token: int | None, edge: np.ndarray, markers: bool) -> list[
 
 def _encode_texts(texts: Sequence[str], tokenizer: Tokenizer, markers: bool) -> list[np.ndarray]:
     parts = [[np.zeros(0, np.int32)] for _ in texts]
-    for batch in _chunk_batches(texts):
+    numbered_chunks = ((index, chunk) for index, text in enumerate(texts) for chunk in chunks(text))
+    for batch in _bounded_batches(numbered_chunks, lambda numbered: len(numbered[1])):
         token_lists = tokenizer.encode_batch([chunk for _, chunk in batch], markers)
         for (index, _), tokens in zip(batch, token_lists, strict=True):
             parts[index].append(np.array(tokens, np.int32))
     return [np.concatenate(text_parts) for text_parts in parts]
 
 
-def _chunk_batches(texts: Sequence[str]) -> Iterator[list[tuple[int, str]]]:
-    """The chunks of all texts, each with the index of its text, in batches of bounded size."""
+def _bounded_batches[T](items: Iterable[T], characters_of: Callable[[T], int]) -> Iterator[list[T]]:
     batch = []
     characters = 0
-    for index, text in enumerate(texts):
-        for chunk in chunks(text):
-            batch.append((index, chunk))
-            characters += len(chunk)
-            if characters >= _CHARACTERS_AT_ONCE:
-                yield batch
-                batch = []
-                characters = 0
+    for item in items:
+        batch.append(item)
+        characters += characters_of(item)
+        if characters >= _CHARACTERS_AT_ONCE or len(batch) == _TEXTS_AT_ONCE:
+            yield batch
+            batch = []
+            characters = 0
     if batch:
         yield batch

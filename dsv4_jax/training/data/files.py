@@ -1,153 +1,142 @@
-"""Finds the files that the user means, and reads each of them once."""
+"""Opens data files, tells what kind each is, and knows each by a digest of its content."""
 
+import collections
+import gzip
 import hashlib
-import os
+import io
+import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dsv4_jax.checkpoint.files import user_path
-from dsv4_jax.text.files import read_text
-from dsv4_jax.training.data import records
-from dsv4_jax.training.data.patterns import Patterns
+from dsv4_jax.text.files import decode_blocks
+from dsv4_jax.training.data import json_values, rows_file
+from dsv4_jax.training.data.records import Layout
 from dsv4_jax.training.data.report import Report
 
-MAX_BYTES = 1 << 30
-"""The limit for all files together, which are held in memory."""
+_BLOCK_BYTES = 1 << 20
+_HEAD_BLOCKS = 4
+"""Whether a file starts with a record is told from so many blocks."""
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-_LFS_POINTER_START = "version https://git-lfs.github.com/spec/"
+_TABLE_SUFFIXES = {".parquet": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
+_TABLE_STARTS = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
+_GZIP_START = b"\x1f\x8b"
+_OTHER_COMPRESSIONS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"PK\x03\x04": "zip"}
+_LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
 
 
-class DataFile(NamedTuple):
-    """A file that goes into training."""
+class FileDigest(NamedTuple):
+    """A file that went into a dataset."""
 
     name: str
-    text: str
-    holds_records: bool
-    """Whether it is read as JSON records. If not, it is one text."""
-
-    def digest(self) -> str:
-        """The SHA-256 of its text, by which a resumed run knows its data."""
-        return hashlib.sha256(self.text.encode()).hexdigest()
+    sha256: str
+    """Of a table's bytes, or of any other file's text, which neither gzip nor the line ends change."""
 
 
-def read_files(
-    paths: Sequence[Path],
-    report: Report,
-    include: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-    run_folder: Path | None = None,
-) -> list[DataFile]:
-    """Reads files, pipes, and the files in folders.
+class TableFile(NamedTuple):
+    """A Parquet or Arrow file."""
 
-    Args:
-        paths: What the user named.
-        report: Is told what was skipped, and which patterns matched nothing.
-        include: If there are any, only the files in folders that match one of these `Patterns` are read.
-        exclude: Files and subfolders that match one of these are not read.
-        run_folder: Where the run writes, which is no data even if it lies in a data folder.
+    path: Path
+    kind: str
 
-    Returns:
-        The files, in the order of `paths`, and by name within a folder.
+    def digest(self) -> FileDigest:
+        """Reads all of the file."""
+        with self.path.open("rb") as stream:
+            return FileDigest(str(self.path), hashlib.file_digest(stream, "sha256").hexdigest())
+
+
+class TextFile:
+    """An open file or pipe of text, which can be read once.
+
+    Attributes:
+        path: The file.
+        blocks: Its text.
+        holds_records: Whether it is read as JSON records. If not, it is one text.
     """
-    found = _Finder([user_path(path) for path in paths], report, include, exclude, run_folder).find()
-    size = sum(path.stat().st_size for path in found)
-    if size > MAX_BYTES:
-        raise ValueError(f"the data has {size / 2**30:.1f} GiB, and is held in memory up to 1 GiB: use train_step")
 
-    files = []
-    for path in found:
-        is_pipe = not path.is_file()  # It has no size to check beforehand, and no suffix.
-        text = read_text(path, MAX_BYTES - size if is_pipe else None)
-        if is_pipe:
-            size += len(text.encode())
-        suffix = path.suffix.lower()
-        may_hold_records = suffix == ".json" or is_pipe
-        if text.startswith(_LFS_POINTER_START):
-            report.add("Skipped, as Git LFS pointers (`git lfs pull` fetches the files)", str(path))
-        elif suffix in _JSON_LINES_SUFFIXES:
-            files.append(DataFile(str(path), text, holds_records=True))
-        elif not records.starts_with_record(text, after_comments=may_hold_records):
-            files.append(DataFile(str(path), text, holds_records=False))
-        elif may_hold_records:
-            files.append(DataFile(str(path), text, holds_records=True))
-        else:
-            # Such a file is mostly a backup, whose held-out records would be trained on.
-            report.add("Skipped, as records in a file that is not .jsonl, .ndjson or .json", str(path))
-    return files
+    def __init__(self, path: Path, blocks: Iterator[str], holds_records: bool) -> None:
+        self.path = path
+        self.blocks = map(self._hashed, blocks)
+        self.holds_records = holds_records
+        self._sha256 = hashlib.sha256()
+
+    def digest(self) -> FileDigest:
+        """Reads what is left of the file."""
+        for _ in self.blocks:
+            pass
+        return FileDigest(str(self.path), self._sha256.hexdigest())
+
+    def _hashed(self, block: str) -> str:
+        self._sha256.update(block.encode())
+        return block
 
 
-class _Finder:
-    """One walk over the paths that the user named. The arguments are those of `read_files`."""
-
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        report: Report,
-        include: Sequence[str],
-        exclude: Sequence[str],
-        run_folder: Path | None,
-    ) -> None:
-        folders = [path for path in paths if path.is_dir()]
-        self._paths = paths
-        self._report = report
-        self._include = Patterns(include, folders) if include else None
-        self._exclude = Patterns(exclude, folders)
-        self._run_folder = run_folder.resolve() if run_folder else None
-        self._seen: set[Path] = set()
-
-    def find(self) -> list[Path]:
-        found = []
-        for path in self._paths:
-            if not path.exists():
-                raise FileNotFoundError(f"there is no file or folder {path}")
-            if path.is_dir():
-                found.extend(self._walk(path, path))
-            elif self._is_first_visit(path):
-                found.append(path)
-        for flag, patterns in (("--include", self._include), ("--exclude", self._exclude)):
-            for pattern in patterns.unmatched if patterns else ():
-                self._report.add(f"Nothing in a folder matches {flag}", pattern)
-        return found
-
-    def _walk(self, top: Path, folder: Path) -> Iterator[Path]:
-        """The chosen files in `folder`, which is the data folder `top` or lies in it."""
-        if not self._is_first_visit(folder):
-            return
+def open_files(paths: Sequence[Path], layout: Layout, report: Report) -> Iterator[TableFile | TextFile]:
+    """Opens each file in turn, and closes it when the next is asked for. `report` is told of those that are skipped."""
+    for path in paths:
         try:
-            entries = {entry: entry.is_dir() for entry in sorted(folder.iterdir())}
+            stream = path.open("rb")
         except PermissionError:
-            raise PermissionError(f"the folder {folder} may not be read: allow that, or --exclude it") from None
+            raise PermissionError(f"{path} may not be read: allow that, or leave it out") from None
+        with stream:
+            if file := _open(path, stream, layout, report):
+                yield file
 
-        for entry, is_folder in entries.items():
-            if self._exclude.match(top, entry, is_folder):
-                continue
-            if not is_folder and self._include and not self._include.match(top, entry, is_folder):
-                continue
-            if entry.name.startswith("."):
-                self._report.add("Skipped, as hidden", str(entry))
-            elif is_folder and self._is_run_folder(entry):
-                self._report.add("Skipped, as a run's folder", str(entry))
-            elif is_folder:
-                yield from self._walk(top, entry)
-            elif not entry.exists():
-                raise FileNotFoundError(f"{entry} is a link that leads nowhere: mend it, or --exclude it")
-            elif not entry.is_file():
-                self._report.add("Skipped, as pipes or devices inside a folder", str(entry))
-            elif self._is_first_visit(entry):
-                yield entry
 
-    def _is_run_folder(self, folder: Path) -> bool:
-        """Whether this run or another writes to `folder`."""
-        if folder.resolve() == self._run_folder:
-            return True
-        return os.path.isfile(folder / "run.json") and os.path.isfile(folder / "log.jsonl")
+def changed_file(stored: Sequence[FileDigest], given: Sequence[FileDigest]) -> str | None:
+    """How the `given` files differ from the `stored` ones, or None. Their names and order do not count."""
+    unseen = collections.Counter(file.sha256 for file in stored)
+    for file in given:
+        unseen[file.sha256] -= 1
+        if unseen[file.sha256] < 0:
+            return f"{file.name} is new or has changed"
+    return next((f"{file.name} is missing" for file in stored if unseen[file.sha256]), None)
 
-    def _is_first_visit(self, path: Path) -> bool:
-        """Whether no other path or link has led to the same file or folder. This also ends a cycle of links."""
-        target = path.resolve()
-        if target in self._seen:
-            self._report.add("Skipped, as already read by another path", str(path))
-            return False
-        self._seen.add(target)
-        return True
+
+def content_suffix(path: Path) -> str:
+    """The suffix in lower case, and for a name such as a.json.gz that of what is compressed."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _open(path: Path, stream: io.BufferedReader, layout: Layout, report: Report) -> TableFile | TextFile | None:
+    start = stream.peek(len(_LFS_POINTER_START))
+    suffix = content_suffix(path)
+    is_pipe = not path.is_file()
+    if start.startswith(_LFS_POINTER_START):
+        report.add("Skipped, as Git LFS pointers (`git lfs pull` fetches the files)", str(path))
+        return None
+    if start.startswith(rows_file.START):
+        report.add("Skipped, as files of rows", str(path))
+        return None
+    if compression := _by_start(_OTHER_COMPRESSIONS, start):
+        raise ValueError(f"{path} is compressed with {compression}, and only gzip is read: unpack it")
+    if kind := _by_start(_TABLE_STARTS, start) or _TABLE_SUFFIXES.get(suffix):
+        if is_pipe or start.startswith(_GZIP_START):
+            raise ValueError(f"{path} holds {kind}, which cannot be read through a pipe or gzip: give the file itself")
+        return TableFile(path, kind)
+
+    blocks = decode_blocks(_byte_blocks(path, stream, is_gzip=start.startswith(_GZIP_START)), str(path))
+    if suffix in _JSON_LINES_SUFFIXES:
+        return TextFile(path, blocks, holds_records=True)
+    head = "".join(itertools.islice(blocks, _HEAD_BLOCKS))
+    may_hold_records = suffix == ".json" or is_pipe or (not suffix and start.startswith(_GZIP_START))
+    holds_records = json_values.starts_with_record(head, layout.field_names, after_comments=may_hold_records)
+    if holds_records and not may_hold_records:
+        # Such a file is mostly a backup, whose held-out records would be trained on.
+        report.add("Skipped, as records in a file that is not .jsonl, .ndjson or .json", str(path))
+        return None
+    return TextFile(path, itertools.chain([head], blocks), holds_records)
+
+
+def _by_start(names: dict[bytes, str], start: bytes) -> str | None:
+    return next((name for magic, name in names.items() if start.startswith(magic)), None)
+
+
+def _byte_blocks(path: Path, stream: io.BufferedReader, is_gzip: bool) -> Iterator[bytes]:
+    source = gzip.GzipFile(fileobj=stream) if is_gzip else stream
+    try:
+        while block := source.read(_BLOCK_BYTES):
+            yield block
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is a gzip file that is cut short or damaged: {error}") from None

@@ -1,7 +1,6 @@
-"""Packs tokenized documents into rows of one length, and deals the rows out by step."""
+"""Packs tokenized documents into rows of one length."""
 
 import bisect
-import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Int32
 
 from dsv4_jax.training.data.encoding import Encoded
+
+_WINDOW_TOKENS = 1 << 20
+_MIN_WINDOW_ROWS = 64
 
 
 class PackedRows(NamedTuple):
@@ -20,26 +22,20 @@ class PackedRows(NamedTuple):
     mask: Bool[np.ndarray, "rows length"]
     """True at the tokens that are predicted."""
 
-    def batch(self, step: int, size: int, seed: int) -> "PackedRows":
-        """The `size` rows of a step, counted from 0. Each epoch has every row once, in an order drawn from `seed`."""
-        row_count = len(self.tokens)
-        rows = []
-        for position in range(step * size, (step + 1) * size):
-            epoch, position_in_epoch = divmod(position, row_count)
-            rows.append(_epoch_order(row_count, seed, epoch)[position_in_epoch])
-        return PackedRows(*(array[rows] for array in self))
 
-    def batches(self, size: int) -> Iterator["PackedRows"]:
-        """All rows in order, `size` at a time. The last batch is filled up with rows of padding."""
-        for start in range(0, len(self.tokens), size):
-            missing_rows = max(start + size - len(self.tokens), 0)
-            yield PackedRows(*(np.pad(array[start : start + size], ((0, missing_rows), (0, 0))) for array in self))
-
-
-@functools.lru_cache(2)  # A batch may span two epochs.
-def _epoch_order(row_count: int, seed: int, epoch: int) -> np.ndarray:
-    # RandomState gives the same numbers in every version of NumPy, which a resumed run relies on.
-    return np.random.RandomState([seed, epoch]).permutation(row_count)
+def pack_in_windows(documents: Iterable[Encoded], length: int) -> Iterator[PackedRows]:
+    """`pack_rows` for any amount of data. It packs a window of documents at a time, which wastes about a row."""
+    window_tokens = max(_WINDOW_TOKENS, _MIN_WINDOW_ROWS * length)
+    window = []
+    tokens = 0
+    for document in documents:
+        window.append(document)
+        tokens += len(document.tokens)
+        if tokens >= window_tokens:
+            yield pack_rows(window, length)
+            window = []
+            tokens = 0
+    yield pack_rows(window, length)
 
 
 def pack_rows(documents: Iterable[Encoded], length: int) -> PackedRows:

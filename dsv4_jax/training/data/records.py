@@ -1,109 +1,108 @@
-"""Training records in JSON: texts, prompts with their completions, and chats."""
+"""Training records, from JSON or from a table: texts, prompts with their completions, and chats."""
 
-import json
-import re
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from dsv4_jax import _checks
 from dsv4_jax.text import chat
 from dsv4_jax.training.data.documents import Document
 
 FIELDS = ("text", "completion", "messages")
 """The keys that hold what is predicted. A record has one of them."""
+_RENAMABLE_KEYS = ("text", "prompt", "completion", "messages")
 _UNSUPPORTED_KEYS = ("tools", "functions", "response_format")
 """They would be part of the prompt, and the chat format does not render them."""
-
-_DECODER = json.JSONDecoder()
-_BLANKS = re.compile(r"[\s\ufeff]*")  # Files that were concatenated keep their byte order marks.
-_BEFORE_FIRST_OBJECT = re.compile(r"[\s\ufeff]*\[?\s*(?=\{)")
-_COMMENTS_AND_FENCES = re.compile(r"(?:\s*(?://|#|```).*\n)*")
-_RECORD_OPENING = re.compile(r'\{\s*"(text|prompt|completion|messages)"\s*:')
+_HOW_TO_NAME = "--text-column, or --prompt-column and --completion-column, or --messages-column"
 
 
-def starts_with_record(text: str, after_comments: bool = False) -> bool:
-    """Whether `text` starts with a record, or with a JSON array whose first element is one.
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where the user's records hold what.
 
-    With `after_comments`, lines of comments and Markdown's code fence may come first. `parse` refuses those by their
-    line, which is better than to train on the records as raw JSON.
-    """
-    comments = _COMMENTS_AND_FENCES.match(text) if after_comments else None
-    before = _BEFORE_FIRST_OBJECT.match(text, comments.end() if comments else 0)
-    if before is None:
-        return False
-    try:
-        first, _ = _DECODER.raw_decode(text, before.end())
-    except (ValueError, RecursionError):
-        # A damaged record is to be refused by `parse`, and not trained on as text.
-        return _RECORD_OPENING.match(text, before.end()) is not None
-    return any(isinstance(first.get(field), str | list) for field in FIELDS)
-
-
-def parse(file_name: str, text: str, field: str | None = None) -> Iterator[Document]:
-    """Reads records that follow each other, as in JSON Lines, or that make up a JSON array.
-
-    Args:
-        file_name: For the documents' names, and for errors.
-        text: The file's content.
+    Attributes:
         field: Which of `FIELDS` to take from a record that has several. Without it, such a record is refused.
-
-    Yields:
-        A document for each record.
+        columns: The user's name for any of "text", "prompt", "completion" and "messages". If just one of `FIELDS` is
+            named, it is the default of `field`.
     """
-    for name, record in _json_values(file_name, text):
+
+    field: str | None = None
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _checks.one_of("field", self.field, [None, *FIELDS])
+        if not isinstance(self.columns, Mapping) or not all(isinstance(name, str) for name in self.columns.values()):
+            raise ValueError(f'columns must be a dict such as {{"text": "content"}}, got {self.columns!r}')
+        for key, name in self.columns.items():
+            _checks.one_of("a key of columns", key, _RENAMABLE_KEYS)
+            if list(self.columns.values()).count(name) > 1:
+                raise ValueError(f'the column "{name}" is named twice')
+
+    @functools.cached_property
+    def names(self) -> dict[str, str]:
+        """The user's name for each key that is read. A column that the user named has no other meaning."""
+        keys = (*_RENAMABLE_KEYS, "system", *_UNSUPPORTED_KEYS)
+        return {key: key for key in keys if key not in self.columns.values()} | dict(self.columns)
+
+    @functools.cached_property
+    def field_names(self) -> list[str]:
+        """The user's names for `FIELDS`."""
+        return [self.names[field] for field in FIELDS if field in self.names]
+
+    @functools.cached_property
+    def _chosen_field(self) -> str | None:
+        named = [field for field in FIELDS if field in self.columns]
+        return self.field or (named[0] if len(named) == 1 else None)
+
+    def check_names(self, names: Collection[str]) -> None:
+        """Refuses the columns of a table, or the keys of a record, if none is to be predicted or one is missing."""
+        missing = [name for name in self.columns.values() if name not in names]
+        if not missing and any(name in names for name in self.field_names):
+            return
+        present = f"{', '.join(names):.200}" or "nothing"
+        if missing:
+            raise ValueError(f'it has no "{missing[0]}", but {present}')
+        raise ValueError(
+            f'a record has either "text", or "prompt" and "completion", or "messages", and here is {present}. '
+            f"Name other columns with {_HOW_TO_NAME}"
+        )
+
+    def to_document(self, name: str, record: Any) -> Document:
+        """Understands a record. `name` says where it is, for the document and for errors."""
         try:
-            yield _to_document(name, record, field)
+            if not isinstance(record, dict):
+                raise ValueError(f"a record must be a JSON object, got {record!r:.40}")
+            self.check_names(record)
+            renamed = {key: record[column] for key, column in self.names.items() if column in record}
+            return _to_document(name, renamed, self._chosen_field, self.names)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
 
-def _json_values(file_name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """Each record with its name, such as "a.jsonl:3" for the third line, or "a.json[2]" for an array's third."""
-    line = 1
-    start = 0
-    end = 0
-    while True:
-        previous_start = start
-        start = _skip_blanks(text, end)
-        if start == len(text):
-            return
-        line += text.count("\n", previous_start, start)
-        name = f"{file_name}:{line}"
-        try:
-            value, stop = _DECODER.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}, column {error.colno}"
-            raise ValueError(f"{name} is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name} is not valid JSON: {error}") from None
+def _to_document(name: str, record: dict[str, Any], chosen_field: str | None, names: dict[str, str]) -> Document:
+    """`record` has our keys, and `names` gives the user's name for each."""
 
-        is_whole_file = end == 0 and _skip_blanks(text, stop) == len(text)
-        if is_whole_file and isinstance(value, list):
-            yield from ((f"{file_name}[{index}]", element) for index, element in enumerate(value))
-        else:
-            yield name, value
-        end = stop
+    def string(key: str) -> str:
+        value = record.get(key)
+        if not isinstance(value, str):
+            raise ValueError(f'"{names.get(key, key)}" must be a string, got {value!r:.40}')
+        value.encode()  # Raises a ValueError that names a lone surrogate.
+        return value
 
-
-def _skip_blanks(text: str, position: int) -> int:
-    blanks = _BLANKS.match(text, position)
-    assert blanks is not None  # It matches the empty string too.
-    return blanks.end()
-
-
-def _to_document(name: str, record: Any, chosen_field: str | None) -> Document:
     # Tables that are exported as JSON give every record every key, with null where it has no value.
-    fields = [field for field in FIELDS if isinstance(record, dict) and record.get(field) is not None]
+    fields = [field for field in FIELDS if record.get(field) is not None]
     if chosen_field in fields:
         field = chosen_field
     elif len(fields) == 1:
         field = fields[0]
     elif fields:
-        raise ValueError(f'it has both "{fields[0]}" and "{fields[1]}": choose one with --field')
+        raise ValueError(f'it has both "{names[fields[0]]}" and "{names[fields[1]]}": choose one with --field')
     else:
-        raise ValueError('a record has either "text", or "prompt" and "completion", or "messages"')
+        return Document(name, "")
 
     if field == chosen_field == "text":  # The user has said that the text is all, whatever else the record has.
-        return Document(name, _string(record, "text"))
+        return Document(name, string("text"))
     for key in _UNSUPPORTED_KEYS:
         if record.get(key):
             raise ValueError(f'"{key}" is not supported')
@@ -112,10 +111,10 @@ def _to_document(name: str, record: Any, chosen_field: str | None) -> Document:
     if record.get("system"):
         raise ValueError(f'"system" goes with "messages", and not with "{field}"')
     if field == "completion":
-        return Document(name, _string(record, "completion"), prompt=_string(record, "prompt"))
+        return Document(name, string("completion"), prompt=string("prompt"))
     if record.get("prompt"):
         raise ValueError('it has both "text" and "prompt": call the text "completion", or give --field text')
-    return Document(name, _string(record, "text"))
+    return Document(name, string("text"))
 
 
 def _chat_document(name: str, record: dict[str, Any]) -> Document:
@@ -132,11 +131,3 @@ def _chat_document(name: str, record: dict[str, Any]) -> Document:
     text = "".join(piece.text for piece in pieces if piece.spoken and not piece.marker)
     prompt = "".join(piece.text for piece in pieces if not piece.spoken and not piece.marker)
     return Document(name, text, prompt, pieces)
-
-
-def _string(record: dict[str, Any], key: str) -> str:
-    value = record.get(key)
-    if not isinstance(value, str):
-        raise ValueError(f'"{key}" must be a string')
-    value.encode()  # Raises a ValueError that names a lone surrogate.
-    return value

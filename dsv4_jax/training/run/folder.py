@@ -7,7 +7,7 @@ that never saved, such as one that did not fit its device, binds no one.
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,8 +18,6 @@ from dsv4_jax.checkpoint import atomic
 from dsv4_jax.model import Model
 from dsv4_jax.parallel import processes
 from dsv4_jax.training import lora
-from dsv4_jax.training.data.dataset import Dataset
-from dsv4_jax.training.data.files import DataFile
 from dsv4_jax.training.run import extension, log, start
 from dsv4_jax.training.run import state as stored_state
 from dsv4_jax.training.run.checkpoints import Checkpoints
@@ -50,7 +48,7 @@ def open_run_folder(path: Path, mesh: jax.sharding.Mesh | None = None) -> Iterat
     """Makes or opens a run's folder, and keeps other runs out of it for the block.
 
     Args:
-        path: A new or empty folder, or that of a run. A new one is removed again if the block writes nothing to it.
+        path: A new or empty folder, or that of a run. A new one is removed again if the block stores no rows in it.
         mesh: All its processes make the same calls, and see the same folder.
 
     Yields:
@@ -91,6 +89,7 @@ class RunFolder:
         model_path: Where the model is exported.
         adapters_path: Where adapters are exported.
         start_path: What the module `start` stores.
+        rows_path: The file of its dataset.
         record: That of the run if it is started, and otherwise None.
     """
 
@@ -98,7 +97,8 @@ class RunFolder:
         self.path = path
         self.model_path = path / extension.MODEL
         self.adapters_path = path / lora.FILE_IN_RUN_FOLDER
-        self.start_path = path / "start"
+        self.start_path = path / start.FOLDER
+        self.rows_path = self.start_path / start.ROWS
         self._record_path = path / "run.json"
         self._log_path = path / log.FILE
         self._log: log.RunLog | None = None  # The process that writes has it, from `resume` on.
@@ -128,24 +128,42 @@ class RunFolder:
         """Raises the error for a command that is not the run's. `original` is what the run had instead."""
         raise ValueError(f"the run in {self.path} was started with {original}: give --out a new folder")
 
-    def store_start(self, record: RunRecord, files: Sequence[DataFile], dataset: Dataset, model: Model) -> None:
-        """Stores all that a new run, or a migrated one, needs to resume besides its checkpoints.
+    def store_rows(self, record: RunRecord, write: Callable[[Path], None]) -> None:
+        """Has the first process write the dataset of a new run, or of one that is migrated.
 
         Args:
-            record: For run.json.
-            files: The data.
-            dataset: The rows that were made from it.
+            record: As much of run.json as is known. It marks a new folder as a run's, even if the process is killed.
+            write: Takes the file to write.
+        """
+
+        def write_or_leave_nothing() -> None:
+            atomic.remove_leftovers(self.rows_path)
+            is_new = not self._record_path.exists()
+            if is_new:
+                _write_record(self._record_path, record)
+            try:
+                write(self.rows_path)
+            except BaseException:
+                with contextlib.suppress(OSError):  # It is not empty, or not there.
+                    self.start_path.rmdir()
+                if is_new and not self.start_path.exists():
+                    self._record_path.unlink()
+                raise
+
+        self._write(self.rows_path, write_or_leave_nothing)
+
+    def store_start(self, record: RunRecord, model: Model) -> None:
+        """Stores what a new run, or a migrated one, needs to resume besides its rows and its checkpoints.
+
+        Args:
+            record: For run.json. It is written last, since a migration counts only once it is whole.
             model: As it is before the first step. Without a base, what it will not train is stored too.
         """
-        # run.json marks a new folder as a run's, so it comes first. A migration counts only once it is whole.
-        if self.record is None:
-            self._write_record(record)
-        self._write(self.start_path, lambda: start.write_data(self.start_path, files, dataset))
         if record.base is None:
             with naming_failures(self.start_path):
                 start.write_untrained(self.start_path, model)
+        self._write(self._record_path, lambda: _write_record(self._record_path, record))
         if self.record is not None:
-            self._write_record(record)
             self.record = record
 
     def resume(self, state: TrainState, say: Callable[[str], None]) -> TrainState:
@@ -194,17 +212,11 @@ class RunFolder:
         """Binds the run to more steps. Until it saves one of them, its old command and its result still hold."""
         old_steps = record.settings["steps"]
         self._write(self.path, lambda: extension.set_results_aside(self.path, old_steps))
-        self.record = dataclasses.replace(
+        extended = dataclasses.replace(
             record, settings=record.settings | {"steps": steps}, earlier_steps=(*record.earlier_steps, old_steps)
         )
-        self._write_record(self.record)
-
-    def _write_record(self, record: RunRecord) -> None:
-        def write() -> None:
-            with atomic.replacing(self._record_path) as new:
-                new.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
-
-        self._write(self._record_path, write)
+        self._write(self._record_path, lambda: _write_record(self._record_path, extended))
+        self.record = extended
 
     def _remove_leftovers(self) -> None:
         self._checkpoints.remove_leftovers()
@@ -230,6 +242,11 @@ def naming_failures(target: Path) -> Iterator[None]:
         raise OSError(f"{target} could not be written: {error.strerror}") from None
 
 
+def _write_record(file: Path, record: RunRecord) -> None:
+    with atomic.replacing(file) as new:
+        new.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+
+
 def _read_record(file: Path) -> RunRecord:
     content = _checks.json_object(file)
     version = content.get("format")
@@ -239,8 +256,10 @@ def _read_record(file: Path) -> RunRecord:
     if version not in (1, FORMAT) or not isinstance(settings, dict) or not {"config", "steps"} <= set(settings):
         raise ValueError(f"{file} was not written by dsv4 train: give --out a new or empty folder")
     if version == 1:
-        # It knew its base by the path alone, held its config as a string, and had neither --markers nor --field.
-        settings = settings | {"config": json.loads(settings["config"]), "markers": False, "field": None}
+        # It knew its base by the path alone, held its config as a string, and had none of these flags for data.
+        settings = (
+            settings | {"config": json.loads(settings["config"])} | {"markers": False, "field": None, "columns": {}}
+        )
         return RunRecord(1, settings, base=settings.get("model"), started_in_format=1)
     started_in_format = content.get("started_in_format", FORMAT)
     return RunRecord(FORMAT, settings, content.get("base"), started_in_format, tuple(content.get("earlier_steps", ())))

@@ -13,7 +13,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -22,11 +22,32 @@ from dsv4_jax.model import Model
 from dsv4_jax.text import chat
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.vocabulary import files_of, learn
-from dsv4_jax.training.data.dataset import Dataset
-from dsv4_jax.training.data.documents import Document, Split
+from dsv4_jax.training.data.documents import Document
 from dsv4_jax.training.data.encoding import Encoded
-from dsv4_jax.training.data.files import MAX_BYTES, DataFile
+from dsv4_jax.training.data.files import FileDigest
 from dsv4_jax.training.data.packing import PackedRows, pack_rows
+
+_MAX_BYTES = 1 << 30
+"""Format 1 held its data in memory, and refused more."""
+
+
+class DataFile(NamedTuple):
+    """A file that went into training."""
+
+    name: str
+    text: str
+    holds_records: bool
+
+    def digest(self) -> FileDigest:
+        """By which the migrated run knows the file."""
+        return FileDigest(self.name, hashlib.sha256(self.text.encode()).hexdigest())
+
+
+class Split(NamedTuple):
+    """The documents to train on, and those that are held out."""
+
+    training: list[Document]
+    validation: list[Document]
 
 
 def read_files(
@@ -41,7 +62,7 @@ def read_files(
             names |= {file: file.relative_to(path).as_posix() for file in _walk(path, include, exclude, run_folder)}
         else:
             names[path] = path.name
-    if sum(file.stat().st_size for file in names) > MAX_BYTES:
+    if sum(file.stat().st_size for file in names) > _MAX_BYTES:
         raise ValueError(f"the data has over 1 GiB, so the run in {run_folder} was started with other data")
     return [
         DataFile(name, file.read_text("utf-8-sig", errors="replace"), holds_records=file.suffix.lower() == ".jsonl")
@@ -112,8 +133,8 @@ def learn_tokenizer(documents: Split, vocab_size: int) -> dict[str, bytes]:
     return learn(texts, vocab_size, for_chat=any(document.pieces for document in documents.training))
 
 
-def make_dataset(documents: Split, model: Model, length: int) -> Dataset:
-    """The rows, in which the added tokens that a text spelled became markers unless they were flagged as special."""
+def make_rows(documents: Split, model: Model, length: int) -> tuple[PackedRows, PackedRows]:
+    """The rows of both sides. Added tokens that a text spelled became markers unless they were flagged as special."""
     tokenizer = Tokenizer(model)
     text_tokenizer = tokenizers.Tokenizer.from_str(files_of(model)["tokenizer.json"].decode("utf-8-sig"))
     text_tokenizer.no_padding()
@@ -132,7 +153,7 @@ def make_dataset(documents: Split, model: Model, length: int) -> Dataset:
 
     training = pack_rows(map(encode, documents.training), length)
     validation = pack_rows(map(encode, documents.validation), length)
-    return Dataset(training, validation, sum(document.size() for document in documents.validation))
+    return training, validation
 
 
 def digest(rows: PackedRows) -> str:
