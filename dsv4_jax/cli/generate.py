@@ -12,6 +12,7 @@ import typer
 
 import dsv4_jax as dsv4
 from dsv4_jax.cli import options
+from dsv4_jax.inference import short_job
 from dsv4_jax.inference.engine import Stats
 from dsv4_jax.inference.generate import engine_for
 from dsv4_jax.inference.params import RequestParams, parse_stop
@@ -20,9 +21,6 @@ from dsv4_jax.runtime.tokens import check_vocabulary
 from dsv4_jax.startup import lowered
 from dsv4_jax.text.chat import ANSWER, Reply
 from dsv4_jax.text.files import read_text
-
-_MAX_DECODED_PROMPT = 64
-"""A prompt of up to so many tokens runs through the decode step, which takes less time than compiling a prefill."""
 
 _chat_option = functools.partial(typer.Option, rich_help_panel="Chat")
 
@@ -104,8 +102,10 @@ def generate(
 
     lowered.enable()
     model = model_flags.load(options.mesh_of(mesh, coordinator, processes, process_id))
-    engine = engine_for(model, 1, len(tokens) + max_new_tokens, draft_tokens)
-    engine.runner.decodes_prompts = len(tokens) <= _MAX_DECODED_PROMPT and not draft_tokens
+    if len(tokens) <= short_job.MAX_PROMPT_TOKENS and not draft_tokens:
+        engine = short_job.ShortJobEngine(model, len(tokens) + max_new_tokens)
+    else:
+        engine = engine_for(model, 1, len(tokens) + max_new_tokens, draft_tokens)
     request = engine.add_request(tokens, params)
     if as_json or think:
         engine.run()

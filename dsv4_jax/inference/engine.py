@@ -16,7 +16,7 @@ import random
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Concatenate, NamedTuple
+from typing import ClassVar, Concatenate, NamedTuple
 
 import jax
 import numpy as np
@@ -136,6 +136,8 @@ class Engine:
         >>> print(request.text)
     """
 
+    _runner_type: ClassVar = ModelRunner
+
     def __init__(
         self,
         model: Model,
@@ -171,7 +173,7 @@ class Engine:
         self._tokenizer = functools.cache(functools.partial(Tokenizer, tokenizer_files))
         self._seeds = random.Random(_shared_entropy(model.spec.mesh))
 
-        self.runner = ModelRunner(model, sizes, num_pages)
+        self.runner = self._runner_type(model, sizes, num_pages)
         self.scheduler = Scheduler(sizes, num_pages, burst, Counters())
         self._in_flight: collections.deque[_Launch] = collections.deque()
         self._has_launched = False

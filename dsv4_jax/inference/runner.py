@@ -14,9 +14,9 @@ from dsv4_jax import _checks, _device
 from dsv4_jax.cache.kv_cache import PAGE
 from dsv4_jax.inference import step
 from dsv4_jax.inference.pages import pages_for
-from dsv4_jax.inference.plan import Plan, Row, Sizes
+from dsv4_jax.inference.plan import Plan, Sizes
 from dsv4_jax.inference.scheduler import RingCopy, SchedulerOutput
-from dsv4_jax.inference.state import DecodeState, copy_rings, empty_state
+from dsv4_jax.inference.state import copy_rings, empty_state
 from dsv4_jax.model import Model
 from dsv4_jax.parallel.processes import min_over_processes
 from dsv4_jax.parallel.sharding import replicate
@@ -39,13 +39,10 @@ class ModelRunner:
 
     Attributes:
         state: The KV cache, and what else each running request carries from step to step.
-        decodes_prompts: Whether a prompt runs token by token through the decode step, so that no other is compiled.
-            It is for an engine of one request and no drafts.
     """
 
     def __init__(self, model: Model, sizes: Sizes, num_pages: int) -> None:
         self.sizes = sizes
-        self.decodes_prompts = False
         self._spec = model.spec
         self._num_pages = num_pages
         self._is_offloaded = placement.host_bytes(model.layers) > 0
@@ -91,7 +88,7 @@ class ModelRunner:
     def compile_first_steps(self, first_plan: Plan, num_decodes: int) -> None:
         """Compiles an engine's first step and the decode step that will follow it side by side, and not in turn."""
         shape = (self._structure, self.sizes, self._num_pages)
-        if shape in _started_shapes or self.decodes_prompts:
+        if shape in _started_shapes:
             return
         with self._compiling([first_plan, Plan.empty(self.sizes, num_decodes, 0)]):
             _started_shapes.add(shape)
@@ -104,7 +101,7 @@ class ModelRunner:
 
     def lower(self, plan: Plan) -> jax.stages.Lowered:
         """The program for plans of this shape."""
-        return step.program_for(plan).lower(*self._arguments(plan))
+        return self._program_for(plan).lower(*self._arguments(plan))
 
     @contextlib.contextmanager
     def _compiling(self, plans: list[Plan]) -> Iterator[None]:
@@ -133,32 +130,12 @@ class ModelRunner:
         return self._structure, self.sizes, self.weights, self.state, device_plan
 
     def _run(self, plan: Plan) -> step.StepResults:
-        if self.decodes_prompts and plan.prefill is not None:
-            return self._decode_chunk(plan)
-        program = step.eager_step if self._runs_eagerly(plan) else step.program_for(plan)
+        program = step.eager_step if self._runs_eagerly(plan) else self._program_for(plan)
         self.state, results = program(*self._arguments(plan))
         return results
 
-    def _decode_chunk(self, plan: Plan) -> step.StepResults:
-        """Does what a step does with one chunk, by a decode step for each token, whose samples the prompt overrides."""
-        assert plan.prefill is not None and plan.tokens is not None and self.sizes.requests == self.sizes.width == 1
-        chunk = Row(*plan.prefill.rows[0].tolist())
-        results = None
-        for position, token in zip(range(chunk.context_len, chunk.end), plan.tokens[0].tolist(), strict=False):
-            context_lens = jnp.asarray(np.array([position], np.int32))
-            pending_tokens = jnp.asarray(np.array([[token]], np.int32))
-            decode_state = DecodeState(context_lens, pending_tokens, drafter=None)
-            self.state = self.state._replace(decode_state=self._place(decode_state))
-            decode_plan = Plan.empty(self.sizes, rows=1, tokens=0)
-            decode_plan.decode.rows[0] = chunk._replace(end=position + 1)
-            decode_plan.decode.table[0] = plan.prefill.table
-            results = self._run(decode_plan)
-
-        # The results of a step with prompts have the decode row first, which is padding here, and then the chunk's.
-        assert results is not None
-        token, logprob, _ = (array[0, 0] for array in jax.device_get(results))
-        on_host = (np.array([[0, value]], value.dtype) for value in (token, logprob, np.int32(chunk.samples)))
-        return step.StepResults(*map(jax.device_put, on_host))
+    def _program_for(self, plan: Plan) -> jax.stages.Wrapped:
+        return step.program_for(plan)
 
     def _copy_rings(self, copies: list[RingCopy]) -> None:
         if not copies:

@@ -149,9 +149,9 @@ _ONE_CUDA_GRAPH = {
     "xla_disable_hlo_passes": "rematerialization",  # On a full GPU it searches for minutes, and has nothing to save.
 }
 _STATIC = ("structure", "sizes")
-_jit_step = functools.partial(jax.jit, engine_step, static_argnames=_STATIC, donate_argnames="state")
-mixed_program = _jit_step()
-burst_program = _jit_step(compiler_options=_ONE_CUDA_GRAPH)
+jit_step = functools.partial(jax.jit, engine_step, static_argnames=_STATIC, donate_argnames="state")
+mixed_program = jit_step()
+burst_program = jit_step(compiler_options=_ONE_CUDA_GRAPH)
 jitted_prepare_batch = jax.jit(prepare_batch, static_argnames=("config", "sizes"))
 _jitted_rest = jax.jit(_sample_verify_and_draft, static_argnames="sizes", donate_argnames="state")
 

@@ -1,5 +1,6 @@
 """A stored program stands in for tracing only where tracing would give the same."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -14,10 +15,11 @@ from flax import nnx
 
 import dsv4_jax as dsv4
 from dsv4_jax.bench.serving import compilations
-from dsv4_jax.inference import step
+from dsv4_jax.inference import short_job, step
 from dsv4_jax.inference.generate import engine_for
 from dsv4_jax.startup import lowered
 from dsv4_jax.startup.store import Store
+from dsv4_jax.training import compiled as training
 from tests.training import small
 
 
@@ -99,6 +101,39 @@ def test_an_engines_key_tells_apart_what_its_arrays_do_not(monkeypatch):
     assert len(set(descriptions)) == 4 and descriptions[0] == descriptions[-1]
 
 
+def test_a_training_steps_key_tells_apart_what_its_arrays_do_not(monkeypatch):
+    """The key has the arguments' structure too, and that has the recipe."""
+    keys = []
+
+    def record(function, description, *args):
+        keys.append(repr((description, jax.tree.structure(args))))
+        raise NotImplementedError
+
+    monkeypatch.setattr(lowered, "call", record)
+    state = jax.eval_shape(dsv4.TrainState.create, small.model())
+    recipes = (dsv4.Recipe(learning_rate=0.1), dsv4.Recipe(remat=False), dsv4.Recipe())
+    cases = [("sparse", False, state), ("dense", False, state), ("sparse", True, state)]
+    cases += [("sparse", False, dataclasses.replace(state, recipe=recipe)) for recipe in recipes]
+    for case in cases:
+        with pytest.raises(NotImplementedError):
+            training.training_step(*case, small.TOKENS)
+    assert len(set(keys)) == 5 and keys[0] == keys[-1]
+
+
+def test_a_stored_training_step_is_not_traced_again(source, monkeypatch):
+    def stepped_by(increase):
+        def train_step(state, tokens, stage):
+            return dataclasses.replace(state, step=state.step + increase), {"loss": tokens.sum()}
+
+        monkeypatch.setattr(training, "train_step", train_step)
+        new, metrics = jax.jit(lambda state: training.training_step("sparse", False, state, small.TOKENS))(state)
+        assert jax.tree.structure(new) == jax.tree.structure(state) and metrics["loss"] == small.TOKENS.sum()
+        return new.step
+
+    state = dsv4.TrainState.create(small.model())
+    assert [stepped_by(2), stepped_by(3)] == [2, 2]
+
+
 @pytest.mark.parametrize("offload", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_command_compiles_one_step_and_then_traces_none(source, monkeypatch, run, tmp_path, offload):
     model = small.model(mtp=False, frozen_experts=True)
@@ -107,7 +142,7 @@ def test_the_command_compiles_one_step_and_then_traces_none(source, monkeypatch,
 
     with compilations() as compiled:
         first = json.loads(run(*arguments)[1])
-    step.burst_program.clear_cache()
+    short_job.cpu_program.clear_cache()
     if offload:
         assert not any((tmp_path / "programs").iterdir())
     else:

@@ -1,0 +1,75 @@
+"""An engine for one short prompt, where compiling takes far longer than generating. It compiles one program.
+
+The prompt runs token by token through the decode step, so there is no prefill step to compile.
+"""
+
+import jax
+import numpy as np
+
+from dsv4_jax import _device
+from dsv4_jax.inference import shapes, step
+from dsv4_jax.inference.engine import Engine
+from dsv4_jax.inference.plan import Plan, Row
+from dsv4_jax.inference.runner import ModelRunner
+from dsv4_jax.inference.state import DecodeState
+from dsv4_jax.model import Model
+
+MAX_PROMPT_TOKENS = 64
+"""Decoding so many tokens takes less time than compiling a prefill step."""
+
+# On a CPU, XLA compiles each fusion by itself. These passes add fusions, and make a step of one token no faster.
+_QUICK_ON_CPU = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion,while-loop-constant-sinking",
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+}
+cpu_program = step.jit_step(compiler_options=_QUICK_ON_CPU)
+
+
+class _DecodeOnlyRunner(ModelRunner):
+    """Runs every plan by decode steps."""
+
+    def compile_first_steps(self, first_plan: Plan, num_decodes: int) -> None:
+        """There is one program, so none to compile beside it."""
+
+    def _program_for(self, plan: Plan) -> jax.stages.Wrapped:
+        return cpu_program if _device.default_device().platform == "cpu" else super()._program_for(plan)
+
+    def _run(self, plan: Plan) -> step.StepResults:
+        if plan.prefill is None or plan.tokens is None:
+            return super()._run(plan)
+        chunk = Row(*plan.prefill.rows[0].tolist())
+        tokens = plan.tokens[0, : chunk.end - chunk.context_len].tolist()
+        results = [
+            self._decode(token, chunk._replace(end=chunk.context_len + count), plan.prefill.table)
+            for count, token in enumerate(tokens, 1)
+        ]
+
+        # The results of a step with prompts have the decode row first, which is padding here, and then the chunk's.
+        token, logprob, _ = (array[0, 0] for array in jax.device_get(results[-1]))
+        on_host = (np.array([[0, value]], value.dtype) for value in (token, logprob, np.int32(chunk.samples)))
+        return step.StepResults(*map(jax.device_put, on_host))
+
+    def _decode(self, token: int, row: Row[int], page_table: np.ndarray) -> step.StepResults:
+        """Runs a token of the prompt, in place of the one that the step before has sampled."""
+        context_lens = np.array([row.end - 1], np.int32)
+        decode_state = DecodeState(context_lens, np.array([[token]], np.int32), drafter=None)
+        self.state = self.state._replace(decode_state=self._place(jax.device_put(decode_state)))
+        plan = Plan.empty(self.sizes, rows=1, tokens=0)
+        plan.decode.rows[0] = row
+        plan.decode.table[0] = page_table
+        return super()._run(plan)
+
+
+class ShortJobEngine(Engine):
+    """An engine for one request, with no drafts.
+
+    Args:
+        model: The model.
+        length: The most tokens of the request, prompt included.
+    """
+
+    _runner_type = _DecodeOnlyRunner
+
+    def __init__(self, model: Model, length: int) -> None:
+        super().__init__(model, max_requests=1, max_len=shapes.padded_max_len(model, length), prefixes=0)
