@@ -24,6 +24,7 @@ from dsv4_jax.quant.formats import Packed, dequantize
 
 type Wanted = Mapping[Path, Mapping[str, TensorType]]
 """For each variable, the tensors to draw for it, by name."""
+_SEED = 0
 
 
 def draw(config: Config, wanted: Wanted, folder: pathlib.Path) -> dict[str, Entry]:
@@ -42,7 +43,7 @@ def draw(config: Config, wanted: Wanted, folder: pathlib.Path) -> dict[str, Entr
     @jax.jit
     def whole_model() -> dict[str, Array]:
         """Never runs. It is traced once, and XLA is given only the part of it that a caller uses."""
-        model = Model(config, rngs=nnx.Rngs(0), backend="xla")
+        model = Model(config, rngs=nnx.Rngs(_SEED), backend="xla")
         values = {path: variable.get_value() for path, variable in names.variables(model)}
         values |= zip(names.UNUSED, (values["embed", "weight"], values["head", "weight"]), strict=True)
         return {names.name_of(path): value for path, value in values.items()}

@@ -91,6 +91,13 @@ Set = Annotated[
         metavar="KEY=VALUE",
     ),
 ]
+Target = Annotated[
+    list[str] | None,
+    _model_option(help="With lora, adapt only the linears that this glob names, such as '*.attn.wq_?', or none."),
+]
+Trainable = Annotated[
+    list[str] | None, _model_option(help="With lora, train the weights that this glob names in full, such as '*norm'.")
+]
 IndexFormat = Annotated[IndexFormatName | None, _model_option(help="The format of the indexer's keys.")]
 IndexTopkFreq = Annotated[
     int | None, _model_option(help="Approximate: run one in so many indexers, and reuse its picks.", min=1)
@@ -138,6 +145,13 @@ def overrides_of(settings: Iterable[str] | None) -> dict[str, Any]:
         except ValueError:
             overrides[key] = text
     return overrides
+
+
+def targets_of(mode: str, target: list[str] | None, trainable: list[str] | None) -> list[str] | None:
+    """`--target` as `add_lora` takes it. It and `--trainable` are refused in any other mode."""
+    if mode != "lora" and (target or trainable):
+        raise ValueError(f"--target and --trainable are for --mode lora, and the mode is {mode}")
+    return [] if target == ["none"] else target or None
 
 
 def load_checkpoint(

@@ -13,6 +13,7 @@ from dsv4_jax.planning.compiled import compiled_bytes
 from dsv4_jax.planning.estimate import estimate, host_bytes, least_offload
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload.placement import DEFAULT_HOST_LIMIT_GIB, HOST_LIMIT_VARIABLE, host_limit_for
+from dsv4_jax.training.lora import LoraOptions
 
 _GPU_BYTES = {"h100": 85e9, "h200": 150e9}
 _USABLE_SHARE = 0.95
@@ -40,6 +41,8 @@ def plan(
     settings: options.Set = None,
     frozen_experts: Annotated[bool, typer.Option(help="Keep the routed experts packed and untrained.")] = False,
     rank: Annotated[int, typer.Option(help="The rank of the adapters.", min=1)] = 16,
+    target: options.Target = None,
+    trainable: options.Trainable = None,
     accumulation: Annotated[int, typer.Option(help="A step's rows run in so many parts.", min=1)] = 1,
     compile: Annotated[
         bool, typer.Option("--compile", help="Also ask the compiler. Takes minutes and JAX's CUDA plugin, but no GPU.")
@@ -54,7 +57,8 @@ def plan(
     _checks.one_of("--gpu", gpu, _GPU_BYTES)
     overrides = options.overrides_of(settings)
     model_config = options.config_of(checkpoint, config, preset, layers, "flash", revision, overrides)
-    job = Job(model_config, options.axes_of(mesh), mode, batch, length, frozen_experts, rank, accumulation, offload)
+    lora = LoraOptions(rank, options.targets_of(mode, target, trainable), trainable or ())
+    job = Job(model_config, options.axes_of(mesh), mode, batch, length, frozen_experts, lora, accumulation, offload)
 
     sizes = estimate(job)
     sizes["total"] = sum(sizes.values())

@@ -19,6 +19,7 @@ from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload import placement
 from dsv4_jax.startup import lowered
 from dsv4_jax.text.vocabulary import TokenizerFiles
+from dsv4_jax.training.lora import LoraOptions
 from dsv4_jax.training.recipe import MODES
 from dsv4_jax.training.signals import Stopped
 
@@ -73,11 +74,14 @@ def train(
         options.PresetName | None, _model(help="Train a model of these sizes from scratch. The default is tiny.")
     ] = None,
     layers: options.Layers = None,
+    changes: options.Set = None,
     mode: Annotated[
         Mode, _model(help="qat trains with the release's rounding, bfloat16 without it, and lora trains adapters.")
     ] = Mode.QAT,
     frozen_experts: Annotated[bool, _model(help="Keep the routed experts packed and untrained.")] = False,
     rank: Annotated[int, _model(help="The rank of the adapters.", min=1, max=1024)] = 16,
+    target: options.Target = None,
+    trainable: options.Trainable = None,
     merge: Annotated[bool, _model(help="With lora, also export the model with the adapters merged.")] = False,
     pack: Annotated[bool, _model(help="Round the exported model to FP8 and FP4, and report what that costs.")] = False,
     backend: options.Backend = options.BackendName.AUTO,
@@ -113,6 +117,8 @@ def train(
     is_lora = mode == Mode.LORA
     if is_lora and pack and not merge:
         raise ValueError("with --mode lora, --pack rounds the merged model: give --merge too")
+    lora = LoraOptions(rank, options.targets_of(mode, target, trainable), trainable or [])
+    overrides = options.overrides_of(changes)
     out = user_path(out)
     columns = {
         "text": text_column,
@@ -123,7 +129,7 @@ def train(
     layout = Layout(field, {key: name for key, name in columns.items() if name is not None})
     if checkpoint is not None:
         checkpoint = checkpoint_of(checkpoint)
-    sizes = options.config_of(checkpoint, config, preset, layers, default="tiny", revision=revision)
+    sizes = options.config_of(checkpoint, config, preset, layers, "tiny", revision, overrides)
     _checks.integer("--length", length, 2, sizes.max_position_embeddings)
     _checks.integer("--batch", batch, 1, (2**31 - 1) // length)
     recipe = dsv4.Recipe(
@@ -139,8 +145,11 @@ def train(
     )
     recipe._check_batch(batch)
     device_mesh = options.mesh_of(mesh, coordinator, processes, process_id)
+    job = Job(sizes, {}, mode, batch, length, frozen_experts, lora, accumulation)
+    if target or trainable:
+        job.model()  # Refuses a glob that matches nothing, before the data is read and the model is loaded.
     if offload is None and device_mesh is None and placement.has_device_memory():
-        offload = _offload_to_fit(Job(sizes, {}, mode, batch, length, frozen_experts, rank, accumulation))
+        offload = _offload_to_fit(job)
 
     how = {"backend": backend, "frozen_experts": frozen_experts, "mesh": device_mesh, "offload": offload}
     if checkpoint is None:
@@ -148,13 +157,14 @@ def train(
         tokenizer = None
         make_model = functools.partial(_random_model, sizes, seed, numerics=MODES[mode], **how)
     else:
-        tokenizer = dsv4.Tokenizer(TokenizerFiles.of_checkpoint(Source(checkpoint, revision)))
+        tokenizer = dsv4.Tokenizer(TokenizerFiles.of_checkpoint(Source(checkpoint, revision))._replace(config=sizes))
         # Adapters are trained in the numerics that they will run in, which are the checkpoint's own.
         numerics = None if is_lora else MODES[mode]
-        make_model = functools.partial(dsv4.load, checkpoint, numerics, layers=layers, revision=revision, **how)
+        how |= {"layers": layers, "revision": revision, "overrides": overrides}
+        make_model = functools.partial(options.load_checkpoint, checkpoint, numerics, **how)
     data_options = DataOptions(data, include or (), exclude or (), layout, markers, validation, length, out)
-    model_options = ModelOptions(make_model, sizes, tokenizer, _location(checkpoint), rank if is_lora else None, seed)
-    settings = {"mode": mode, "frozen_experts": frozen_experts, "rank": rank, "batch": batch}
+    model_options = ModelOptions(make_model, sizes, tokenizer, _location(checkpoint), lora if is_lora else None, seed)
+    settings = {"mode": mode, "frozen_experts": frozen_experts, "batch": batch} | lora._asdict()
     settings |= dataclasses.asdict(recipe)
     del settings["remat"]  # It changes the memory that a step takes, and not its result.
 

@@ -52,9 +52,10 @@ class _DecodeOnlyRunner(ModelRunner):
 
     def _decode(self, token: int, row: Row[int], page_table: np.ndarray) -> step.StepResults:
         """Runs a token of the prompt, in place of the one that the step before has sampled."""
-        context_lens = np.array([row.end - 1], np.int32)
-        decode_state = DecodeState(context_lens, np.array([[token]], np.int32), drafter=None)
-        self.state = self.state._replace(decode_state=self._place(jax.device_put(decode_state)))
+        context_lens = jax.device_put(np.array([row.end - 1], np.int32))
+        pending_tokens = jax.device_put(np.array([[token]], np.int32))
+        decode_state = DecodeState(context_lens, pending_tokens, drafter=None)
+        self.state = self.state._replace(decode_state=self._place(decode_state))
         plan = Plan.empty(self.sizes, rows=1, tokens=0)
         plan.decode.rows[0] = row
         plan.decode.table[0] = page_table

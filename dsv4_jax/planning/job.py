@@ -16,9 +16,11 @@ from dsv4_jax.model import Model, abstract
 from dsv4_jax.parallel.mesh import AXES, check_sizes
 from dsv4_jax.runtime.model_spec import ModelSpec, make_spec
 from dsv4_jax.runtime.offload.placement import offloaded_layers
-from dsv4_jax.training.lora import add_lora
+from dsv4_jax.training.lora import LoraOptions, add_lora
 from dsv4_jax.training.recipe import MODES, Recipe
 from dsv4_jax.training.step import TrainState
+
+_ALL_LINEARS = LoraOptions()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Job:
     length: int
     """The tokens of each request or row."""
     frozen_experts: bool = False
-    rank: int = 16
-    """The rank of the adapters, in the mode "lora"."""
+    lora: LoraOptions = _ALL_LINEARS
+    """What trains in the mode "lora"."""
     accumulation: int = 1
     offload: int = 0
     """How many layers keep their experts in host memory."""
@@ -72,7 +74,9 @@ class Job:
         model = abstract(self.spec(mesh))
         if self.mode != "lora":
             return model
-        return jax.eval_shape(lambda model: add_lora(model, self.rank, rngs=nnx.Rngs(0)), model)
+        # With nothing chosen, only what `--set` draws would train. That is not known here, so adapters stand in for it.
+        lora = self.lora if self.lora.targets or self.lora.trainable else self.lora._replace(targets=None)
+        return jax.eval_shape(lambda model: add_lora(model, rngs=nnx.Rngs(0), **lora._asdict()), model)
 
     def cache(self, model: Model) -> EngineState:
         """Returns an engine's KV cache and decode state, with room for every request at its full length."""

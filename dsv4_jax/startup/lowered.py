@@ -7,7 +7,6 @@ process that cannot be known, as any function may have been replaced. So only th
 import functools
 import hashlib
 import importlib
-import importlib.metadata
 import os
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path
 import jax
 import psutil
 from jax import export
+from jax._src.export import _export
 from jaxtyping import Array, PyTree
 
 import pallas_kernels
@@ -38,6 +38,8 @@ def enable() -> None:
     """Lets `call` use the store. It is for a process that runs no code but ours."""
     global _is_enabled
     _is_enabled = True
+    # JAX would import SciPy, for a quarter of a second, in case a stored program calls LAPACK. None of ours does.
+    _export._ensure_backends_initialized = lambda platforms: None
 
 
 def call(function: Callable[..., PyTree], description: str, *args: PyTree) -> PyTree:
@@ -91,7 +93,8 @@ def _was_edited_while_running() -> bool:
 @functools.cache
 def _environment() -> str:
     """The versions, the settings and the device."""
-    installed = (f"{package.name} {package.version}" for package in importlib.metadata.distributions())
+    # These folders are named for a package and its version. `importlib.metadata` would parse a file of every package.
+    installed = (record.name for folder in sys.path for record in Path(folder).glob("*.*-info"))
     libraries = sorted(package for package in installed if package.lower().startswith(_LIBRARIES))
     settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(_SETTINGS))
     device = _device.default_device()

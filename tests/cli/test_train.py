@@ -16,8 +16,10 @@ import orbax.checkpoint as ocp
 import pyarrow.json
 import pyarrow.parquet
 import pytest
+import safetensors
 
 import dsv4_jax as dsv4
+from dsv4_jax.checkpoint import drawing
 from dsv4_jax.training import validation
 from dsv4_jax.training.loop import Loop
 from dsv4_jax.training.run.folder import RunFolder
@@ -228,6 +230,26 @@ def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
     assert contents(out) == before
 
 
+def test_an_ablation_trains_what_is_chosen_and_what_is_drawn_and_resumes_under_other_draws(run, tmp_path, monkeypatch):
+    def train(*more):
+        model = ("--model", STORED / "base", "--layers", 1, "--set", "n_routed_experts=2", "--validation", 0)
+        choice = ("--mode", "lora", "--target", "*.wq_a", "--trainable", "norm", "--steps", 2)
+        return run("train", STORED / "story.txt", *OPTIONS, *model, *choice, "-o", tmp_path, *more)
+
+    assert train()[0] == 0
+    written = (tmp_path / "adapters.safetensors").read_bytes()
+    assert {name.removeprefix("layers.0.") for name, _ in safetensors.deserialize(written)} == {
+        *("attn.wq_a.lora.a", "attn.wq_a.lora.b", "norm.weight"),
+        *("ffn.gate.weight", "ffn.gate.tid2eid"),
+    }
+    assert "started with targets = ['*.wq_a'], not ['*.wq_a', '*.wq_b']" in train("--target", "*.wq_b")[0]
+
+    monkeypatch.setattr(drawing, "_SEED", 1)  # As a later version may draw.
+    (tmp_path / "adapters.safetensors").unlink()
+    assert train()[0] == 0
+    assert (tmp_path / "adapters.safetensors").read_bytes() == written
+
+
 @pytest.mark.parametrize(
     ("out", "more", "message"),
     [
@@ -243,6 +265,10 @@ def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
         ("new/run", ("--length", 4), "sums.jsonl:"),
         ("new/run", ("--mode", "lora"), "needs a --model"),
         ("new/run", ("--mode", "lora", "--pack"), "give --merge too"),
+        ("new/run", ("--trainable", "*norm"), "are for --mode lora"),
+        ("new/run", ("--mode", "lora", "--target", "*.q_proj"), "matches no frozen linear"),
+        ("new/run", ("--set", "window=4"), "the nearest is sliding_window"),
+        ("whole", ("--set", "sliding_window=4"), "in its config, not 4"),
         ("new/run", ("-o", "~no-such-user/o"), "user who does not exist"),
     ],
 )

@@ -4,7 +4,7 @@ adapt.py adds and merges them, where globs.py says. store.py saves and loads the
 of peft_format.py.
 """
 
-from dsv4_jax.training.lora.adapt import add_lora, merge_lora
+from dsv4_jax.training.lora.adapt import LoraOptions, add_lora, merge_lora
 from dsv4_jax.training.lora.store import FILE_IN_RUN_FOLDER, load_lora, save_lora
 
-__all__ = ["FILE_IN_RUN_FOLDER", "add_lora", "load_lora", "merge_lora", "save_lora"]
+__all__ = ["FILE_IN_RUN_FOLDER", "LoraOptions", "add_lora", "load_lora", "merge_lora", "save_lora"]

@@ -1,6 +1,7 @@
 """Freezes a model and gives it adapters, and merges them into its weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,14 @@ from dsv4_jax.training import parameters
 from dsv4_jax.training.lora import globs
 from dsv4_jax.training.lora.globs import Globs
 from dsv4_jax.training.parameters import FrozenByLora
+
+
+class LoraOptions(NamedTuple):
+    """The arguments of `add_lora` that the commands have flags for."""
+
+    rank: int = 16
+    targets: list[str] | None = None
+    trainable: Sequence[str] = ()
 
 
 def add_lora(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
+from dsv4_jax.checkpoint.load import loaded_files
 from dsv4_jax.model import Model
 from dsv4_jax.text.vocabulary import files_of
 from dsv4_jax.training import parameters
@@ -14,12 +15,15 @@ _ODD_MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
 
 
 def model_checksum(model: Model) -> str:
-    """Covers every bit of the weights, and the tokenizer. It is the same on any mesh, and with any offloading.
+    """Covers every bit of the loaded weights, and the tokenizer. No mesh or offloading changes it.
 
     It guards against accidents, not forgeries. The arrays are summed on the devices, since Flash has 160 GB of them.
     """
     digest = hashlib.sha256(files_of(model).get("tokenizer.json", b""))
+    drawn = set(map(parameters.key, loaded_files(model).drawn))  # The run's own files have those.
     for name, array in sorted(parameters.values(model, object).items()):
+        if name in drawn:
+            continue
         if array.sharding.memory_kind == "pinned_host":
             array = jax.device_put(array, jax.memory.Space.Device)
         digest.update(f"{name} {int(_array_checksum(array))}\n".encode())

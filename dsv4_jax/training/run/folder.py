@@ -43,6 +43,10 @@ class RunRecord:
     """The `steps` that the run had before each time that it was extended."""
 
 
+_ABSENT_IN_FORMAT_1 = {"markers": False, "field": None, "columns": {}, "targets": None, "trainable": []}
+"""The settings that such a run had no choice of."""
+
+
 @contextlib.contextmanager
 def open_run_folder(path: Path, mesh: jax.sharding.Mesh | None = None) -> Iterator["RunFolder"]:
     """Makes or opens a run's folder, and keeps other runs out of it for the block.
@@ -157,11 +161,10 @@ class RunFolder:
 
         Args:
             record: For run.json. It is written last, since a migration counts only once it is whole.
-            model: As it is before the first step. Without a base, what it will not train is stored too.
+            model: As it is before the first step. What it has drawn and will not train is stored too.
         """
-        if record.base is None:
-            with naming_failures(self.start_path):
-                start.write_untrained(self.start_path, model)
+        with naming_failures(self.start_path):
+            start.write_untrained(self.start_path, model)
         self._write(self._record_path, lambda: _write_record(self._record_path, record))
         if self.record is not None:
             self.record = record
@@ -256,10 +259,8 @@ def _read_record(file: Path) -> RunRecord:
     if version not in (1, FORMAT) or not isinstance(settings, dict) or not {"config", "steps"} <= set(settings):
         raise ValueError(f"{file} was not written by dsv4 train: give --out a new or empty folder")
     if version == 1:
-        # It knew its base by the path alone, held its config as a string, and had none of these flags for data.
-        settings = (
-            settings | {"config": json.loads(settings["config"])} | {"markers": False, "field": None, "columns": {}}
-        )
+        # It knew its base by the path alone, and held its config as a string.
+        settings = settings | {"config": json.loads(settings["config"])} | _ABSENT_IN_FORMAT_1
         return RunRecord(1, settings, base=settings.get("model"), started_in_format=1)
     started_in_format = content.get("started_in_format", FORMAT)
     return RunRecord(FORMAT, settings, content.get("base"), started_in_format, tuple(content.get("earlier_steps", ())))

@@ -16,7 +16,7 @@ from dsv4_jax.training.data.dataset import Dataset, Origin, open_dataset, write_
 from dsv4_jax.training.data.files import changed_file
 from dsv4_jax.training.data.options import DataOptions
 from dsv4_jax.training.data.report import Report
-from dsv4_jax.training.lora import add_lora
+from dsv4_jax.training.lora import LoraOptions, add_lora
 from dsv4_jax.training.run import format1, start
 from dsv4_jax.training.run.checksum import model_checksum
 from dsv4_jax.training.run.folder import FORMAT, RunFolder, RunRecord
@@ -35,7 +35,7 @@ class ModelOptions:
     """That of the base. From scratch it is None, and one is learnt."""
     base: str | None
     """The absolute path or the hub id of the base. None is from scratch."""
-    lora_rank: int | None
+    lora: LoraOptions | None
     """None is without adapters."""
     seed: int
 
@@ -95,9 +95,7 @@ def _reopen(folder: RunFolder, record: RunRecord, data: DataOptions, options: Mo
     if changed := changed_file(dataset.origin.files, digests):
         folder.refuse(f"other data ({changed})")
     model, _ = _make_model(folder, options, dataset.origin.learnt_tokenizer)
-    if options.base is None:
-        model = start.with_untrained(folder.start_path, model)
-    return Prepared(model, dataset)
+    return Prepared(start.with_untrained(folder.start_path, model), dataset)
 
 
 def _migrate(
@@ -134,6 +132,6 @@ def _make_model(folder: RunFolder, options: ModelOptions, learnt_tokenizer: dict
     weights = None if options.base is None else model_checksum(model)
     settings = {"config": config_setting(model.config), "weights": weights}
     folder.check_settings(settings)
-    if options.lora_rank is not None:
-        model = add_lora(model, options.lora_rank, rngs=nnx.Rngs(options.seed))
+    if options.lora is not None:
+        model = add_lora(model, rngs=nnx.Rngs(options.seed), **options.lora._asdict())
     return model, settings

@@ -1,7 +1,7 @@
 """What a run fixes before its first step, and stores so that it resumes alike whatever later versions would derive.
 
 rows.bin          The dataset, with the digests of its files and any tokenizer that was learnt from it.
-frozen/NAME.npy   From scratch: the bytes of each array that no optimizer trains, such as a hash layer's table.
+frozen/NAME.npy   The bytes of each array that was drawn and that no optimizer trains, such as a hash layer's table.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from dsv4_jax.checkpoint.atomic import replacing
+from dsv4_jax.checkpoint.load import LoadedFiles
 from dsv4_jax.model import Model
 from dsv4_jax.parallel import processes
 from dsv4_jax.training import parameters
@@ -28,7 +29,7 @@ def stored_dataset(folder: Path) -> Dataset:
 
 
 def write_untrained(folder: Path, model: Model) -> None:
-    """Stores the frozen arrays of a model from scratch. Every process of its mesh must call this."""
+    """Stores the frozen arrays that no checkpoint has. Every process of its mesh must call this."""
     for name, array in _frozen_arrays(model).items():
         content = _bytes_of(array)
         with processes.writing(model.spec.mesh) as is_writer:
@@ -51,8 +52,10 @@ def with_untrained(folder: Path, model: Model) -> Model:
 
 
 def _frozen_arrays(model: Model) -> dict[str, jax.Array]:
+    arrays = parameters.values(model, object)
+    drawn = map(parameters.key, model._files.drawn) if isinstance(model._files, LoadedFiles) else arrays
     trained = parameters.values(model)
-    return {name: array for name, array in parameters.values(model, object).items() if name not in trained}
+    return {name: arrays[name] for name in drawn if name in arrays and name not in trained}
 
 
 def _bytes_of(array: jax.Array) -> np.ndarray:
