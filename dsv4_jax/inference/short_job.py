@@ -3,6 +3,8 @@
 The prompt runs token by token through the decode step, so there is no prefill step to compile.
 """
 
+import os
+
 import jax
 import numpy as np
 
@@ -22,6 +24,7 @@ _QUICK_ON_CPU = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion,while-loop-constant-sinking",
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,  # Each part is linked again when the program is read.
 }
 cpu_program = step.jit_step(compiler_options=_QUICK_ON_CPU)
 
