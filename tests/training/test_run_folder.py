@@ -191,6 +191,8 @@ def test_the_checksum_sees_a_changed_sign_and_a_changed_order(base):
 
 
 def test_what_was_stored_at_the_start_replaces_what_a_later_version_draws(base, tmp_path):
+    base = parameters.copy(base)
+    base._files = None  # As from scratch.
     start.write_untrained(tmp_path, base)
     values = parameters.values(base, object)
     frozen = ("layers.0.ffn.gate.tid2eid", "layers.1.ffn.experts.w1.weight", "layers.1.attn.wkv.weight")

@@ -1,15 +1,15 @@
 """Our own file of adapters, which holds all that can train.
 
 It is safetensors, with `<linear>.lora.a` and `<linear>.lora.b` for each adapted linear, and whole variables under their
-attribute paths. Its metadata has `dsv4_lora`, the format's version, and:
+attribute paths. Its metadata has `dsv4_lora`, the format's version, and the adapters' `gain`.
 
-    Format 1    `gain`, one for all. Every linear that can have an adapter has one.
-    Format 2    `gains`, a JSON object by linear, and `dsv4_base`, which is `Base` in JSON.
+In format 1, every linear that can have an adapter has one. Format 2 holds any of them, and its metadata also has
+`other_gains`, a JSON object for the linears whose gain is another, and `dsv4_base`, which is `Base` in JSON.
 """
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from dsv4_jax.checkpoint import atomic, shards
@@ -23,9 +23,11 @@ def write(file: Path, contents: Contents) -> None:
     tensors = dict(contents.weights)
     for linear, adapter in contents.adapters.items():
         tensors |= {f"{linear}.lora.a": adapter.a, f"{linear}.lora.b": adapter.b}
-    gains = {linear: adapter.gain for linear, adapter in contents.adapters.items()}
+    gain = next((adapter.gain for adapter in contents.adapters.values()), 1.0)
+    other_gains = {linear: adapter.gain for linear, adapter in contents.adapters.items() if adapter.gain != gain}
+    metadata = {"dsv4_lora": _VERSION, "gain": repr(gain), "other_gains": json.dumps(other_gains)}
     with atomic.replacing(file) as new:
-        write_tensors(new, tensors, {"dsv4_lora": _VERSION, "gains": json.dumps(gains)} | contents.base.as_metadata())
+        write_tensors(new, tensors, metadata | contents.base.as_metadata())
 
 
 def read(file: Path) -> Contents:
@@ -38,12 +40,11 @@ def read(file: Path) -> Contents:
         raise ValueError(f"{file} has format {version}: upgrade dsv4-jax")
 
     linears = dict.fromkeys(name.rpartition(".lora.")[0] for name in entries if name.endswith((".lora.a", ".lora.b")))
-    gains = _read_gains(file, metadata, linears)
     adapters = {}
     for linear in linears:
         a = entries.pop(f"{linear}.lora.a", None)
         b = entries.pop(f"{linear}.lora.b", None)
-        adapters[linear] = read_adapter(linear, a, b, file)._replace(gain=gains[linear])
+        adapters[linear] = read_adapter(linear, a, b, file)._replace(gain=_read_gain(file, metadata, linear))
 
     weights = {}
     for name, entry in entries.items():
@@ -52,14 +53,15 @@ def read(file: Path) -> Contents:
     return Contents(adapters, weights, Base.of_metadata(file, metadata), adapts_all=version == "1")
 
 
-def _read_gains(file: Path, metadata: Mapping[str, str], linears: Collection[str]) -> dict[str, float]:
-    is_first_version = metadata["dsv4_lora"] == "1"
-    text = metadata.get("gain", "1") if is_first_version else metadata.get("gains", "")
+def _read_gain(file: Path, metadata: Mapping[str, str], linear: str) -> float:
     try:
-        stated = dict.fromkeys(linears, text) if is_first_version else json.loads(text)
-        gains = {linear: float(stated[linear]) for linear in linears}
-    except (ValueError, TypeError, KeyError):
-        gains = dict.fromkeys(linears, math.nan)
-    if not all(map(math.isfinite, gains.values())):
-        raise ValueError(f"the gain in {file} must be a finite number, got {text!r:.80}")
-    return gains
+        stated = json.loads(metadata.get("other_gains", "{}")).get(linear, metadata.get("gain", "1"))
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(f"other_gains in {file} must be a JSON object") from None
+    try:
+        gain = float(stated)
+    except (ValueError, TypeError):
+        gain = math.nan
+    if not math.isfinite(gain):
+        raise ValueError(f"the gain in {file} must be a finite number, got {stated!r:.80}")
+    return gain

@@ -50,7 +50,8 @@ def operations(jaxpr, outer=None):
 
 
 def ptx_of(equation):
-    return inspect.getclosurevars(equation.params["mgpu_fn"]).nonlocals["text"]
+    """It is empty for the op that names a kernel's module."""
+    return inspect.getclosurevars(equation.params["mgpu_fn"]).nonlocals.get("text", "")
 
 
 def is_reference(variable):
