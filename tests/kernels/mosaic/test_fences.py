@@ -166,7 +166,10 @@ def test_a_fence_precedes_every_overwriting_copy(name):
     ("name", "dtypes"),
     [("dequant_fp4", ["int8", "uint8"]), ("indexer_shared", ["float32"]), ("mhc_expand", ["bfloat16"])],
 )
-def test_a_missing_fence_is_found(monkeypatch, name, dtypes):
+def test_a_missing_fence_is_found(monkeypatch, request, name, dtypes):
+    # Some kernels are jitted. The whole one must not stand in for the broken one here, nor the reverse later.
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
     monkeypatch.setattr(pipeline, "release", plgpu.barrier_arrive)
     monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
-    assert unfenced(lambda: KERNELS_WITH_TMA_LOADS[name]()) == dtypes  # A new function is traced anew.
+    assert unfenced(KERNELS_WITH_TMA_LOADS[name]) == dtypes
