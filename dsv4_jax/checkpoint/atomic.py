@@ -80,6 +80,11 @@ def current_folders(folder: Path, kind: FileSet = CHECKPOINT) -> list[Path]:
     return [folder]
 
 
+def current_file(folder: Path, name: str, kind: FileSet = CHECKPOINT) -> Path | None:
+    """The file of this name in the first of the `current_folders` that has one."""
+    return next((place / name for place in current_folders(folder, kind) if (place / name).is_file()), None)
+
+
 def remove_leftovers(target: Path, kind: FileSet = CHECKPOINT) -> None:
     """Removes what a killed write of `target` left behind. Nothing may be writing `target` now.
 

@@ -17,13 +17,13 @@ from jaxtyping import Array
 from dsv4_jax import _progress
 from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.names import Path
-from dsv4_jax.checkpoint.shards import Entry, TensorType
+from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.config.config import Config
 from dsv4_jax.model import Model
 from dsv4_jax.quant.formats import Packed, dequantize
 
-type Wanted = Mapping[Path, Mapping[str, TensorType]]
-"""For each variable, the tensors to draw for it, by name."""
+type Wanted = Mapping[Path, Mapping[str, np.dtype]]
+"""For each variable, the names of the tensors to draw for it, with their types."""
 _SEED = 0
 
 
@@ -63,15 +63,13 @@ def draw(config: Config, wanted: Wanted, folder: pathlib.Path) -> dict[str, Entr
     entries = {}
     with _progress.task("Drawing new weights", len(layers), "layers") as task:
         for number, paths in enumerate(layers):
-            types: dict[str, TensorType] = {}
-            tensors = []
+            tensors = {}
             for path, value in zip(paths, jax.jit(values_of, static_argnums=0)(paths), strict=True):
                 stack = np.asarray(value) if names.is_stack(path) else np.asarray(value)[None]
                 by_name = dict(zip(released[path].names, stack, strict=True))
-                types |= wanted[path]
-                tensors += [by_name[name].astype(tensor.dtype, copy=False) for name, tensor in wanted[path].items()]
+                tensors |= {name: by_name[name].astype(dtype, copy=False) for name, dtype in wanted[path].items()}
             file = folder / f"{number}.safetensors"
-            shards.write(file, types, tensors)
+            shards.write_arrays(file, tensors)
             entries |= shards.read_header(file)
             task.advance()
     return entries

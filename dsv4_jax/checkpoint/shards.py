@@ -147,3 +147,9 @@ def write(file: Path, tensors: Mapping[str, TensorType], data: Iterable[np.ndarr
             stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         stream.flush()
         os.fsync(stream.fileno())
+
+
+def write_arrays(file: Path, arrays: Mapping[str, np.ndarray], **metadata: str) -> None:
+    """`write`, for tensors that are all in memory."""
+    types = {name: TensorType(array.shape, array.dtype) for name, array in arrays.items()}
+    write(file, types, arrays.values(), **metadata)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from dsv4_jax.checkpoint import names, shards
 from dsv4_jax.checkpoint.names import Path, ReleasedTensor
-from dsv4_jax.checkpoint.shards import Entry, TensorType
+from dsv4_jax.checkpoint.shards import Entry
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config.config import Config
 from dsv4_jax.layers.linear import Frozen
@@ -66,7 +67,7 @@ class Survey:
         """As `entries`, once their shards are on this machine, and with the entries of what was `to_draw`."""
         return self._checked({**self._source.fetch(self._kept), **drawn})
 
-    def _not_fitting(self, present: Mapping[str, Entry], config: Config) -> dict[Path, dict[str, TensorType]]:
+    def _not_fitting(self, present: Mapping[str, Entry], config: Config) -> dict[Path, dict[str, np.dtype]]:
         """The tensors that are missing or have another shape, each with the type to draw it in."""
         has_fewer_experts = config.n_routed_experts < self._source.config().n_routed_experts
 
@@ -87,9 +88,7 @@ class Survey:
             kept_dtype = present[expected.names[is_kept.index(True)]].dtype if any(is_kept) else None
             dtype = kept_dtype if kept_dtype in expected.dtypes else expected.dtypes[0]  # A stack has one type.
             to_draw[path] = {
-                name: TensorType(expected.shape, shards.DTYPES[dtype])
-                for name, kept in zip(expected.names, is_kept, strict=True)
-                if not kept
+                name: shards.DTYPES[dtype] for name, kept in zip(expected.names, is_kept, strict=True) if not kept
             }
         return to_draw
 

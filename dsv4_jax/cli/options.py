@@ -160,9 +160,7 @@ def load_checkpoint(
     """`dsv4.load` for the commands. It draws anew what `--set` has changed, and never what a checkpoint lacks."""
     if overrides:
         source = Source(checkpoint, revision)
-        config = source.config()
-        if layers := how.get("layers"):
-            config = config.first_layers(layers)
+        config = _changed(source.config(), how.get("layers"), overrides=None)
         stored_config = Survey(source, make_spec(config, "release", "xla", None, False, None)).model.config
         if stored_config.num_nextn_predict_layers != config.num_nextn_predict_layers:  # It was saved without MTP.
             overrides = {"num_nextn_predict_layers": 0, **overrides}

@@ -8,7 +8,8 @@ from typing import Any
 from dsv4_jax.config import spellings
 from dsv4_jax.config.config import Config, whole_numbers_as_int
 
-KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.compare and field.name != "dspark")
+_COMPARED = tuple(field.name for field in dataclasses.fields(Config) if field.compare)
+KEYS = tuple(name for name in _COMPARED if name != "dspark")
 """What can be overridden."""
 
 
@@ -30,8 +31,8 @@ def overridden(config: Config, overrides: Mapping[str, Any] | None) -> Config:
 
 
 def differences(old: Config, new: Config) -> dict[str, Any]:
-    """The overrides that make `new` of `old`."""
-    return {key: getattr(new, key) for key in KEYS if getattr(new, key) != getattr(old, key)}
+    """The fields in which `new` differs from `old`, with their new values."""
+    return {key: getattr(new, key) for key in _COMPARED if getattr(new, key) != getattr(old, key)}
 
 
 def _nearest_key(key: str) -> str:

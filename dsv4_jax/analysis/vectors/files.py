@@ -85,9 +85,8 @@ def write(file: Path, vector: Vector) -> None:
         "config": json.dumps(fields),
         "formats": json.dumps(format_names),
     }
-    types = {name: shards.TensorType(array.shape, array.dtype) for name, array in arrays.items()}
     with atomic.replacing(file) as new:
-        shards.write(new, types, arrays.values(), **metadata)
+        shards.write_arrays(new, arrays, **metadata)
 
 
 def read(file: Path) -> Vector:
@@ -117,8 +116,7 @@ def read_tensors(file: Path, format_names: Mapping[str, str]) -> Tensors:
     for name, entry in shards.read_header(file).items():
         if entry.dtype not in shards.DTYPES:
             raise ValueError(f"{name} in {file} is {entry.dtype}, and not one of {', '.join(shards.DTYPES)}")
-        is_empty = entry.size == 0
-        tensors[name] = np.zeros(entry.shape, shards.DTYPES[entry.dtype]) if is_empty else shards.read_tensor(entry)
+        tensors[name] = shards.read_tensor(entry)
     for name, format in format_names.items():
         if f"{name}.codes" in tensors and f"{name}.scales" in tensors:
             try:

@@ -5,8 +5,8 @@ files                    What kind each is. It opens them, and `json_values` and
 corpus, records          Documents from texts and records.
 split                    Sorts the documents on disk by a hash of their content, and holds some out.
 encoding, packing        Tokens, in rows of one length.
-rows_file                The file of rows, which is mapped from disk.
-dataset                  Runs these stages, and gives the user a `report` of what was left out.
+rows_file, dataset       The file of rows, which is mapped from disk, and what they were made from.
+reader                   Runs these stages, and gives the user a `report` of what was left out.
 """
 
 __all__: list[str] = []

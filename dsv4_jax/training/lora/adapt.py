@@ -68,16 +68,17 @@ def add_lora(
     if not isinstance(rngs, nnx.Rngs):
         raise ValueError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {type(rngs).__name__}")
     model = frozen_copy(model)
-    in_full = _chosen_weights(model, trainable)
+    in_full = _chosen_weights(model, globs.listed("trainable", trainable))
     linears = _chosen_linears(model, targets, in_full)
-    unfreeze(model, in_full)
+    if in_full:
+        unfreeze(model, in_full)
     dtype = model.spec.numerics.dtype
     for linear in linears:
         out, width = linear.weight.shape
         a = jnp.asarray(normal(rngs, (rank, width), width**-0.5), dtype)
         b = jnp.asarray(np.zeros((out, rank)), dtype)
         linear.lora = Adapter(a, b, gain)
-    if not parameters.values(model):
+    if not linears and not parameters.values(model):
         raise ValueError("nothing would train: targets and trainable are both empty")
     return shard_params(model, model.spec.mesh)
 
@@ -172,13 +173,15 @@ def _check_can_unpack(model: Model, path: Path, linear: Linear) -> None:
         _device.fits_device(f"training {name} in full", size, "choose fewer weights")
 
 
-def _chosen_weights(model: Model, trainable: Globs) -> list[Path]:
+def _chosen_weights(model: Model, trainable: list[str]) -> list[Path]:
     """The weights that `trainable` names, and those that were drawn anew."""
+    drawn = loaded_files(model).drawn
+    if not trainable and not drawn:  # Walking all of a deep model is slow.
+        return []
     weights = trainable_weights(model)
     tensors = {path: _tensor_names(path, variable) for path, variable in weights.items()}
     all_names = [name for group in tensors.values() for name in group]
     chosen = globs.choose("trainable", trainable, all_names, "weight that can train")
-    drawn = loaded_files(model).drawn
     chosen.update(name for path in drawn if path in tensors for name in tensors[path])
 
     # One op runs all of a layer's routed experts, and takes their three matrices all packed or all unpacked.

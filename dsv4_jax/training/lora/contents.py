@@ -65,7 +65,6 @@ class Contents:
             self,
             adapters={key: self.adapters[key] for name, key in adapter_names.items() if name not in dropped},
             weights={key: self.weights[key] for name, key in weight_names.items() if name not in dropped},
-            adapts_all=False,
         )
 
 
@@ -96,9 +95,3 @@ def check_finite(name: str, value: np.ndarray) -> None:
     """Refuses NaN and infinity."""
     if not np.isfinite(value).all():
         raise ValueError(f"{name} holds NaN or infinity")
-
-
-def write_tensors(file: pathlib.Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
-    """Writes a safetensors file."""
-    types = {name: shards.TensorType(value.shape, value.dtype) for name, value in tensors.items()}
-    shards.write(file, types, tensors.values(), **metadata)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsv4_jax.checkpoint import atomic, shards
-from dsv4_jax.training.lora.contents import Base, Contents, read_adapter, read_floats, write_tensors
+from dsv4_jax.training.lora.contents import Base, Contents, read_adapter, read_floats
 
 _VERSION = "2"
 
@@ -27,7 +27,7 @@ def write(file: Path, contents: Contents) -> None:
     other_gains = {linear: adapter.gain for linear, adapter in contents.adapters.items() if adapter.gain != gain}
     metadata = {"dsv4_lora": _VERSION, "gain": repr(gain), "other_gains": json.dumps(other_gains)}
     with atomic.replacing(file) as new:
-        write_tensors(new, tensors, metadata | contents.base.as_metadata())
+        shards.write_arrays(new, tensors, **metadata, **contents.base.as_metadata())
 
 
 def read(file: Path) -> Contents:

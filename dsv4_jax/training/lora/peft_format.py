@@ -20,7 +20,6 @@ from dsv4_jax.training.lora.contents import (
     StoredAdapter,
     name_in_checkpoint,
     read_adapter,
-    write_tensors,
 )
 
 CONFIG = "adapter_config.json"
@@ -74,8 +73,7 @@ _ALLOWED_VALUES = {
 
 def is_in(folder: Path) -> bool:
     """Whether a folder has either of the two files."""
-    places = atomic.current_folders(folder, _FILES)
-    return any((place / name).exists() for place in places for name in (CONFIG, TENSORS))
+    return any(atomic.current_file(folder, name, _FILES) for name in (CONFIG, TENSORS))
 
 
 def write(folder: Path, contents: Contents, format: str) -> None:
@@ -89,7 +87,7 @@ def write(folder: Path, contents: Contents, format: str) -> None:
     config = _config_for(adapters, format)
     atomic.remove_leftovers(folder, _FILES)
     with atomic.replacing_checkpoint(folder, _FILES) as new:
-        write_tensors(new / TENSORS, tensors, contents.base.as_metadata())
+        shards.write_arrays(new / TENSORS, tensors, **contents.base.as_metadata())
         (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     if format == "peft" and any(linear.endswith(".wo_a") for linear in contents.adapters):
         _log.warning(
@@ -191,9 +189,8 @@ def _config_for(adapters: Mapping[str, StoredAdapter], format: str) -> dict[str,
 
 def _current(folder: Path, name: str) -> Path:
     """One of the two files, also while a write that was killed has them half exchanged."""
-    for place in atomic.current_folders(folder, _FILES):
-        if (place / name).is_file():
-            return place / name
+    if file := atomic.current_file(folder, name, _FILES):
+        return file
     if name == TENSORS and (folder / "adapter_model.bin").exists():
         raise ValueError(f"{folder} has adapter_model.bin, a pickle, which is never read: save it as {TENSORS}")
     raise FileNotFoundError(f"{folder} has no {name}")

@@ -17,7 +17,7 @@ from dsv4_jax.model import Model
 from dsv4_jax.parallel.processes import on_host, writing
 from dsv4_jax.parallel.sharding import shard_params
 from dsv4_jax.training import parameters
-from dsv4_jax.training.lora import adapt, dsv4_format, globs, peft_format
+from dsv4_jax.training.lora import adapt, dsv4_format, peft_format
 from dsv4_jax.training.lora.contents import Base, Contents, StoredAdapter, check_finite
 from dsv4_jax.training.lora.globs import Globs
 
@@ -65,7 +65,8 @@ def load_lora(model: Model, file: str | os.PathLike[str]) -> Model:
     try:
         _check_base(model, contents.base)
         _set_adapters(model, contents)
-        _set_weights(model, contents)
+        if contents.weights:
+            _set_weights(model, contents)
     except _MisfitError as error:
         raise ValueError(f"{files.user_path(file)} was made for another model: {error}") from None
     return shard_params(model, model.spec.mesh)
@@ -74,8 +75,7 @@ def load_lora(model: Model, file: str | os.PathLike[str]) -> Model:
 def write(contents: Contents, location: str | os.PathLike[str], format: str, drop: Globs) -> None:
     """`save_lora`, for adapters that are on the host. It needs no model."""
     path = files.user_path(location)
-    if globs_to_drop := globs.listed("drop", drop):
-        contents = contents.without(globs_to_drop)
+    contents = contents.without(drop)
     if format == "dsv4":
         if path.is_dir():
             raise ValueError(f"{location} is a folder: give a file, such as {path / FILE_IN_RUN_FOLDER}")

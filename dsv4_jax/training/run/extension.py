@@ -47,7 +47,7 @@ def checkpoint_of(location: str) -> str:
     if not (folder / "run.json").is_file() or (folder / files.CONFIG).is_file():
         return location
     model = folder / MODEL
-    if any((place / files.CONFIG).is_file() for place in atomic.current_folders(model)):
+    if atomic.current_file(model, files.CONFIG):
         return str(model)
     if (folder / lora.FILE_IN_RUN_FOLDER).exists():
         raise ValueError(

@@ -1,10 +1,10 @@
 """The settings that a run must keep when it resumes. They are the `settings` of its run.json."""
 
-import dataclasses
 import json
 from typing import Any
 
 from dsv4_jax.config.config import Config
+from dsv4_jax.config.overrides import differences
 
 Settings = dict[str, Any]
 """Values that JSON can hold, by name. `config` is a config.json, and `weights` the checksum of the base, or None."""
@@ -50,9 +50,6 @@ def _weights_difference(old: str | None, new: str | None) -> str:
 def _config_difference(old_setting: dict[str, Any], new_setting: dict[str, Any]) -> str | None:
     """Compares by meaning, since versions spell one config differently, and later ones have more fields."""
     old, new = (parse_config(config_setting(parse_config(setting))) for setting in (old_setting, new_setting))
-    for field in dataclasses.fields(Config):
-        old_value = getattr(old, field.name)
-        new_value = getattr(new, field.name)
-        if field.compare and old_value != new_value:
-            return f"{field.name} = {old_value} in its config, not {new_value}"
+    for key, value in differences(old, new).items():
+        return f"{key} = {getattr(old, key)} in its config, not {value}"
     return None
