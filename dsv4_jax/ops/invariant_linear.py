@@ -2,7 +2,8 @@
 
 Those choose a kernel by that number, or leave the product to XLA. Here the weights alone decide:
 
-    FP8 weights, with the input rounded to FP8     `block_scaled`, which also adds an adapter's term
+    FP8 weights, with the input rounded to FP8     `block_scaled`, which also adds an adapter's term, or with the
+                                                   same bits `block_scaled_few`
     FP8 weights of `grouped_linear`                `dequant_gemm`, with no split of its sum
     any others                                     `dense_gemm`, on the weights in bfloat16
 """
@@ -90,14 +91,16 @@ def _quantized_golden(x: Groups, weight: Weight, adapter: LowRank | None, inputs
 
 
 def _quantized_kernel(x: Groups, weight: Packed, adapter: LowRank | None, inputs: Format | None) -> Array:
-    from pallas_kernels.gemm import block_scaled
+    from pallas_kernels.gemm import block_scaled, block_scaled_few
     from pallas_kernels.gemm import linear as grouped
     from pallas_kernels.quant import activations
 
-    tokens, groups, _ = x.shape
+    tokens, groups, width = x.shape
     if inputs is None:
         y = grouped.matmul(x, linear.stack_of(weight, groups), may_split=False)
         return _with_term(y.reshape(tokens, -1), x, adapter, "pallas")
+    if adapter is None and block_scaled_few.fits(tokens, width):
+        return block_scaled_few.matmul(x[:, 0], linear.stack_of(weight))
     matmul = functools.partial(block_scaled.matmul, *activations.to_fp8(x[:, 0]), linear.stack_of(weight))
     if adapter is None or len(adapter.a) > block_scaled.MOST_RANK:
         return _with_term(matmul()[:tokens], x, adapter, "pallas")

@@ -28,7 +28,7 @@ from pallas_kernels import target
 from pallas_kernels.mosaic import pipeline, wgmma
 from pallas_kernels.mosaic.launch import KernelName, block_index, launch, warpgroup_index
 from pallas_kernels.mosaic.layouts import store, swizzled_smem
-from pallas_kernels.mosaic.sizes import ceil_div, div_rem, pad_to, round_up
+from pallas_kernels.mosaic.sizes import ceil_div, div_rem, pad_rows_for_tma, pad_to, round_up
 from pallas_kernels.mosaic.types import Ref, Scalar
 
 _RING_BYTES = 224 * 1024
@@ -87,9 +87,9 @@ def matmul(
     shape = _choose_shape(tokens, groups, run_length)
     shape = shape._replace(depth=math.gcd(shape.depth, width))
     height = min(shape.tokens, round_up(tokens, 8))
-    x = pad_to(lax.collapse(pad_to(x, 2, 64), 1), 0, height)
+    x = pad_rows_for_tma(lax.collapse(pad_to(x, 2, 64), 1), height)
     steps = width // shape.depth
-    tiles_down = len(x) // height
+    tiles_down = pl.cdiv(tokens, height)
     tiles = tiles_down * groups * run_length // shape.outputs
     blocks = min(tiles, target.multiprocessors())
 

@@ -59,6 +59,9 @@ def produce(tiling: Tiling, inputs: Inputs, rings: Rings) -> None:
 
     def load_item(item: Item) -> None:
         firsts = range(0, tiling.capacity, 64)
+        if tiling.in_fp8:
+            for part in tiling.parts(inputs.weights, item):  # For `exponent_ranges`.
+                ptx.prefetch(part.matrix.exponents.at[item.expert, pl.ds(part.output_block * BLOCK, BLOCK)])
         rows = {first: load(inputs.tiles.rows.at[item.tile, pl.ds(first, 64)], PER_ROW) for first in firsts}
 
         @pl.loop(0, tiling.stages)
@@ -78,13 +81,25 @@ def produce(tiling: Tiling, inputs: Inputs, rings: Rings) -> None:
     pipeline.drain(rings.x_free, tiling.x_slots, stages * tiling.x_steps)
 
 
-def multiply(tiling: Tiling, inputs: Inputs, rings: Rings, item: Item, size: int) -> list[Float32[Array, "64 size"]]:
+def exponent_ranges(tiling: Tiling, inputs: Inputs, item: Item) -> list[dequant.ExponentRange]:
+    """Returns those of a consumer's 64 rows of each part, which products in FP8 need before their first stage."""
+    ranges = []
+    for part in tiling.parts(inputs.weights, item):
+        rows = pl.ds(part.output_block * BLOCK + warpgroup_index() * 64, 64)
+        ranges.append(dequant.exponent_range(part.matrix.exponents.at[item.expert, rows]))
+    return ranges
+
+
+def multiply(
+    tiling: Tiling, inputs: Inputs, rings: Rings, item: Item, ranges: list[dequant.ExponentRange], size: int
+) -> list[Float32[Array, "64 size"]]:
     """Runs a consumer through one item, and returns its 64 rows of each part times the tile's first `size` tokens."""
-    parts = tiling.parts(inputs.weights, item)
     if tiling.in_fp8:
-        return _multiply_in_fp8(tiling, parts, inputs.x.scales.at[item.tile], rings, item, size)
+        row_max_exponents = [of_part.largest for of_part in ranges]
+        return _multiply_in_fp8(tiling, row_max_exponents, inputs.x.scales.at[item.tile], rings, item, size)
+    parts = tiling.parts(inputs.weights, item)
     in_bfloat16 = functools.partial(_multiply_in_bfloat16, tiling, parts, rings, item)
-    return pl.run_scoped(in_bfloat16, wgmma.accumulator(size), wgmma.accumulator(size))
+    return pl.run_scoped(in_bfloat16, *(wgmma.accumulator(size) for _ in parts))
 
 
 def _x_step(tiling: Tiling, item: Item, k: Index, j: Index) -> Scalar:
@@ -130,7 +145,7 @@ def _multiply_in_bfloat16(tiling: Tiling, parts: list[Part], rings: Rings, item:
             codes = rings.codes.at[where]
             yield from dequant_transposed.fp4_to_bfloat16(codes, rings.exponents.at[where], stage.first_exponent)
             return
-        for part in range(2):
+        for part in range(len(parts)):
             if tiling.transposed:
                 codes = rings.codes.at[stage.slot, part, pl.ds(run * 64, 64)]
                 yield dequant_transposed.fp8_to_bfloat16(codes, fp8_exponents[part])
@@ -169,7 +184,7 @@ def _multiply_in_bfloat16(tiling: Tiling, parts: list[Part], rings: Rings, item:
 
 
 def _multiply_in_fp8(
-    tiling: Tiling, parts: list[Part], scale_ratios: Ref, rings: Rings, item: Item, size: int
+    tiling: Tiling, row_max_exponents: list[Array], scale_ratios: Ref, rings: Rings, item: Item, size: int
 ) -> list[Array]:
     """The tensor cores keep only 14 bits of a sum, so each stage's product is added in float32.
 
@@ -178,10 +193,6 @@ def _multiply_in_fp8(
     first_row = warpgroup_index() * 64
     spans = scale_ratios.shape[0]
     stages_per_span = tiling.stages // spans
-    row_max_exponents = []
-    for part in parts:
-        rows = pl.ds(part.output_block * BLOCK + first_row, 64)
-        row_max_exponents.append(load(part.matrix.row_max_exponent.at[item.expert, rows], PER_ROW))
 
     def add_stage(k: Scalar, sums: list[Array]) -> list[Array]:
         stage = _await_weights(tiling, rings, item, k)

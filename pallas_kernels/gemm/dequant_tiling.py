@@ -28,13 +28,13 @@ class Inputs(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One tile of tokens against 256 rows of weights, over all the inputs or over one split of them."""
+    """One tile of tokens against one or two parts of weights, over all the inputs or over one split of them."""
 
     earlier_stages: Scalar
     """How many stages this block's earlier items had, which is how far the rings have advanced."""
     tile: Scalar
     column: Scalar
-    """Which 256 outputs, or which 128 of both matrices."""
+    """Which of the tile's items, counted along the outputs."""
     split: Scalar
     expert: Index
     size: Scalar
@@ -42,7 +42,7 @@ class Item(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One half of an item's weights."""
+    """128 rows of an item's weights."""
 
     matrix: Ref
     output_block: Scalar
@@ -68,6 +68,8 @@ class Tiling:
     """Whether the products run on the FP8 tensor cores."""
     paired: bool
     """Whether there are two matrices."""
+    parts_per_item: int
+    """2, or 1 if items of that size would leave half of the chip idle."""
     transposed: bool
     """Whether the products sum over the weights' rows. An item then has 256 of their columns."""
     stages: int
@@ -100,11 +102,15 @@ class Tiling:
     @property
     def weight_slots(self) -> int:
         """The length of the weights' ring, which takes the shared memory that the tokens leave."""
-        return 3 if self.capacity > 64 else 4
+        if self.capacity > 64:
+            return 3
+        return 4 if self.parts_per_item == 2 else 6
 
     @property
     def x_slots(self) -> int:
         """The length of the tokens' ring."""
+        if self.parts_per_item == 1:
+            return self.weight_slots
         return 4 if self.capacity <= 32 else 3
 
     def item_count(self, tiles: Ref) -> Scalar:
@@ -125,13 +131,13 @@ class Tiling:
             run(Item(earlier_stages, tile, column, split, expert, size))
 
     def parts(self, weights: Sequence[Ref], item: Item) -> list[Part]:
-        """Returns an item's two parts: the same outputs of w1 and w3, or neighbouring outputs of the one matrix."""
+        """Returns an item's parts: the same outputs of w1 and w3, or neighbouring outputs of the one matrix."""
         if self.paired:
             return [Part(matrix, item.column) for matrix in weights]
-        return [Part(weights[0], 2 * item.column + i) for i in range(2)]
+        return [Part(weights[0], self.parts_per_item * item.column + i) for i in range(self.parts_per_item)]
 
     def box(self, item: Item, index: int, part: Part, stage: Scalar) -> Box:
-        """Returns the `index`-th of the two boxes of weights that make up a stage, which is that of `part`."""
+        """Returns the `index`-th of the boxes of weights that make up a stage, which is that of `part`."""
         if not self.transposed:
             return Box(part.output_block, stage)
         if self.bits == 8:
@@ -158,12 +164,13 @@ class Rings(NamedTuple):
 def allocate_rings(tiling: Tiling, codes_dtype: DTypeLike, x_dtype: DTypeLike) -> Rings:
     """Asks for the rings' shared memory and barriers."""
     is_fp4 = tiling.bits == 4
+    parts = tiling.parts_per_item
     return Rings(
-        codes=swizzled_smem((tiling.weight_slots, 2, BLOCK, BLOCK), codes_dtype),
-        exponents=plgpu.SMEM((tiling.weight_slots, 2, BLOCK, 16), jnp.uint8) if is_fp4 else (),
+        codes=swizzled_smem((tiling.weight_slots, parts, BLOCK, BLOCK), codes_dtype),
+        exponents=plgpu.SMEM((tiling.weight_slots, parts, BLOCK, 16), jnp.uint8) if is_fp4 else (),
         x=swizzled_smem((tiling.x_slots, 1, tiling.capacity, tiling.x_depth), x_dtype),
         x_landed=plgpu.SMEM((2 * tiling.x_slots,), jnp.int32),
-        weights_full=plgpu.Barrier(num_arrivals=4 if is_fp4 else 2, num_barriers=tiling.weight_slots),
+        weights_full=plgpu.Barrier(num_arrivals=2 * parts if is_fp4 else parts, num_barriers=tiling.weight_slots),
         weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=tiling.weight_slots),
         x_full=plgpu.Barrier(num_barriers=tiling.x_slots),
         x_free=plgpu.Barrier(num_arrivals=2, num_barriers=tiling.x_slots),

@@ -47,7 +47,7 @@ def matmul(
         partial_sums = dequant_gemm.split_k_matmul(rows, weight, tiles, capacity, splits)
         y = partial_sums.sum(axis=1).swapaxes(1, 2).astype(x.dtype)
     else:
-        y = dequant_gemm.matmul(rows, weight, tiles, (capacity,))
+        (y,) = dequant_gemm.matmul(rows, [weight], tiles, (capacity,)).products
     return y.reshape(groups, -1, out)[:, :tokens].swapaxes(0, 1)
 
 

@@ -74,12 +74,17 @@ def interleave_for_fp4(x: Fragment) -> Fragment:
     return _to_fragment(text, x=x)
 
 
-def round_to_fp8(x: Fragment) -> Fragment:
-    """Rounds each row of 128 activations to FP8 under a scale of its own, and keeps the result in bfloat16."""
+def fp8_exponent(x: Fragment) -> PerThread:
+    """Returns the exponent of the scale under which each thread's row of 128 activations is rounded to FP8."""
     amax = _thread_amax(x)
     for mask in (1, 2):
         amax = jnp.maximum(amax, vectors.shuffle_xor(amax, mask))
-    exponent = rounding.scale_exponent(amax, rounding.FP8_MAX, rounding.FP8_AMAX_FLOOR)
+    return rounding.scale_exponent(amax, rounding.FP8_MAX, rounding.FP8_AMAX_FLOOR)
+
+
+def round_to_fp8(x: Fragment) -> Fragment:
+    """Rounds each row of 128 activations to FP8 under a scale of its own, and keeps the result in bfloat16."""
+    exponent = fp8_exponent(x)
     if target.interpreting():
         scale = rounding.scale_of(exponent)[:, None]
         return (x / scale).astype(jnp.float8_e4m3fn).astype(jnp.float32) * scale

@@ -16,8 +16,6 @@ class QuantizedWeights(NamedTuple):
     """FP8, or int8 with two FP4 codes in each."""
     exponents: UInt8[Array, "experts _ _"]
     """The E8M0 scales: one for each 128 × 128 of FP8, or for each 32 of a row of FP4."""
-    row_max_exponent: Int32[Array, "experts out"] | None = None
-    """Each row's largest exponent, which FP4 weights need to be multiplied on the FP8 tensor cores."""
 
     @property
     def bits(self) -> int:

@@ -1,8 +1,8 @@
 """The indexer's scores where neighbouring tokens see mostly the same keys, as in prefill, and share the loads of them.
 
 Tiling: a block takes a group of 4 tokens, and one segment of the keys that any of them sees. It goes through that in
-    stages of 128 keys, each two products of 64 keys by 2 · 64 heads. A segment has at least 32 stages, if there are so
-    many, and all of them if the groups alone fill the chip.
+    stages of 128 keys, each two products of 64 keys by 2 · 64 heads. A segment has at least 32 stages, or in decode 2,
+    if there are so many. It has all of them if the groups alone fill the chip.
 Warps: two warpgroups, each with two of the tokens, whose queries it first converts to FP8. There is no producer:
     warpgroup 0 also refills a ring of 4 stages by TMA, one stage late, by when the other has mostly left the slot. Only
     wgmma reads the ring, since a proxy fence would wait for the stores of the scores.
@@ -44,7 +44,6 @@ _STAGE = 128
 """The keys in a slot of the ring."""
 _PAGES_PER_STAGE = _STAGE // PAGE
 _SLOTS = 4
-_SEGMENT_STAGES = 32
 _BLOCKS_PER_MULTIPROCESSOR = 7
 """Enough that little of the chip is idle at the end. More would only load the queries more often."""
 
@@ -143,9 +142,10 @@ def shared_scores(
         free=plgpu.Barrier(num_arrivals=2, num_barriers=_SLOTS),
     )
     segments_to_fill_the_chip = pl.cdiv(_BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors(), len(first_key))
-    segments = min(pl.cdiv(width, _STAGE * _SEGMENT_STAGES), segments_to_fill_the_chip)
+    least_stages = 2 if far_apart else 32
+    segments = min(pl.cdiv(width, _STAGE * least_stages), segments_to_fill_the_chip)
     kernel = launch(
-        lambda inputs, scores, smem: _score_segment(inputs, scores, smem, segments),
+        lambda inputs, scores, smem: _score_segment(inputs, scores, smem, segments, least_stages),
         KernelName.INDEXER_SHARED,
         outputs=jax.ShapeDtypeStruct((len(q), width), jnp.bfloat16),
         blocks=len(first_key) * segments,
@@ -155,14 +155,14 @@ def shared_scores(
     return kernel(inputs)[: tokens * spacing : spacing]
 
 
-def _score_segment(inputs: _Inputs, scores: Ref, smem: _Scratch, segments: int) -> None:
+def _score_segment(inputs: _Inputs, scores: Ref, smem: _Scratch, segments: int, least_stages: int) -> None:
     warpgroup = warpgroup_index()
     block = block_index()
     groups = inputs.first_stage.shape[0]
     group = groups - 1 - lax.rem(block, groups)  # Later tokens see more keys, so they start first.
     segment = lax.div(block, groups)
     even_share = ceil_div(jnp.maximum(inputs.end_stage[group] - inputs.first_stage[group], 0), segments)
-    segment_stages = jnp.maximum(even_share, _SEGMENT_STAGES)
+    segment_stages = jnp.maximum(even_share, least_stages)
     first_stage = inputs.first_stage[group] + segment * segment_stages
     stages = jnp.minimum(inputs.end_stage[group] - first_stage, segment_stages)
 

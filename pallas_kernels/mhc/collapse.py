@@ -18,7 +18,7 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels import target
 from pallas_kernels.mhc import sinkhorn
-from pallas_kernels.mhc.mix import COMB, MIX, POST, STREAMS, SUMS, PartialSums, Streams
+from pallas_kernels.mhc.mix import COMB, MIX, POST, STREAMS, PartialSums, Streams
 from pallas_kernels.mosaic import vectors
 from pallas_kernels.mosaic.launch import KernelName, block_index, launch
 from pallas_kernels.mosaic.layouts import load
@@ -55,7 +55,6 @@ def mix_and_collapse(
         The sublayer's input, norm(Σ pre[i] · streams[i]), and the mix.
     """
     tokens, _, width = streams.shape
-    parts = sums.shape[1]
     row_layout = plgpu.Layout.WG_STRIDED((width,), vec_size=8 if width % 1024 == 0 else 2)
     two_blocks_a_token = tokens <= target.multiprocessors()
 
@@ -64,7 +63,7 @@ def mix_and_collapse(
             number = jnp.minimum(lane, MIX - 1)
             factor = vectors.load_at(scale, jnp.minimum(number >> 2, 2))
             bias = vectors.load_at(base, number)
-            summed = vectors.load_at(sums.at[token], jnp.minimum(lane, MIX), terms=parts, stride=SUMS)
+            summed = vectors.load_sum(sums.at[token], jnp.minimum(lane, MIX))
             smem[_SUMMED] = summed
             plgpu.commit_smem()  # For its barrier: all threads read the sum of squares.
             return summed * lax.rsqrt(smem[_SUMMED, MIX] / (STREAMS * width) + norm_eps) * factor + bias
@@ -111,4 +110,4 @@ def mix_and_collapse(
         blocks=2 * tokens if two_blocks_a_token else tokens,
         scratch=[plgpu.SMEM((2, 128), jnp.float32)],
     )
-    return kernel(streams, lax.collapse(sums, 1), base, scale, weight)
+    return kernel(streams, sums, base, scale, weight)

@@ -3,13 +3,14 @@
 Up to 16 tokens go to `expand_few`. This is the kernel for more, and under batch invariance for any number.
 
 Tiling: a block takes 64 tokens and one part of the columns, which it goes through in chunks of 64 columns of each
-    stream. The parts are as many as give each multiprocessor up to 8 blocks, or under batch invariance 16. The second
-    pass adds up their sums.
+    stream. The parts are as many as give each multiprocessor up to 8 blocks, and the second pass adds up their sums.
+    Under batch invariance there are 16 parts. A short batch then has a block for each chunk, whose sums the second pass
+    adds as a block would have.
 Warps: one warpgroup, with no pipeline: other blocks on the multiprocessor hide its waits. It loads a chunk by TMA,
     computes the new streams in registers, and puts them back in shared memory, from where TMA stores them and wgmma
     multiplies them by the projection's weights.
 Budget: 66 KiB of shared memory: 8 for each of the four streams and the output, 24 for the weights, and 2 for Mosaic's
-    reductions. A thread holds 80 registers of a chunk, 40 of its two tokens' mixes, and 24 of the projections.
+    reductions. A thread holds 80 registers of a chunk, 40 of its two tokens' mixes, and 36 of the projections.
 """
 
 from typing import NamedTuple
@@ -28,13 +29,20 @@ from pallas_kernels.mhc.mix import COMB, MIX, POST, STREAMS, SUMS, PartialSums, 
 from pallas_kernels.mosaic import ptx, wgmma
 from pallas_kernels.mosaic.launch import KernelName, block_index, launch
 from pallas_kernels.mosaic.layouts import PER_ROW, WGMMA, by_row, store, swizzled_smem, zeros
-from pallas_kernels.mosaic.sizes import largest_divisor, pad_to, round_up
+from pallas_kernels.mosaic.sizes import div_rem, largest_divisor, pad_rows_for_tma, round_up
 from pallas_kernels.mosaic.types import Ref, Scalar
 
 _FEW_TOKENS = 16
 _CHUNK = 64
 _INVARIANT_PARTS = 16
 PerToken = Float32[Array, " 64"]
+
+
+class _Sums(NamedTuple):
+    """Over some of the columns."""
+
+    projections: Float32[Array, "64 24"]
+    squares: PerToken
 
 
 class _Scratch(NamedTuple):
@@ -64,22 +72,25 @@ def expand_and_project(
     height = min(64, round_up(tokens, 8))
     tiles = pl.cdiv(tokens, height)
     chunks = width // _CHUNK
-    parts = largest_divisor(chunks, _INVARIANT_PARTS if invariant else 8 * target.multiprocessors() // tiles)
-    flat_streams = pad_to(lax.collapse(streams, 1), 0, height)
-    padded_pending = pending and PendingWrite(pad_to(pending.output, 0, height), pending.mix)
+    blocks_per_tile = parts = largest_divisor(chunks, 8 * target.multiprocessors() // tiles)
+    if invariant:
+        parts = largest_divisor(chunks, _INVARIANT_PARTS)
+        blocks_per_tile = chunks if tiles * chunks <= 3 * target.multiprocessors() else parts
+    flat_streams = pad_rows_for_tma(lax.collapse(streams, 1), height)
+    padded_pending = pending and PendingWrite(pad_rows_for_tma(pending.output, height), pending.mix)
     fn_high = lax.reduce_precision(fn, 8, 7)
     two_terms = jnp.concatenate([fn_high, fn - fn_high]).astype(jnp.bfloat16)  # They hold 16 bits of each weight.
 
     def body(old_streams: Ref, pending: Ref, weights: Ref, sums: Ref, *refs: Ref) -> None:
         new_streams = refs[0] if pending else None
         smem: _Scratch = refs[-1]
-        first_token = lax.div(block_index(), parts) * 64
-        part = lax.rem(block_index(), parts)
+        tile, first_chunk = div_rem(block_index(), blocks_per_tile)
+        first_token = tile * 64
         rows = pl.ds(first_token, height)
         mix = _load_post_and_comb(pending.mix, first_token) if pending else {}
 
-        def add_chunk(acc: Ref, k: Scalar, squares: PerToken) -> PerToken:
-            first_column = (k * parts + part) * _CHUNK  # Neighbouring blocks read neighbouring bytes.
+        def sum_chunk(chunk: Scalar) -> _Sums:
+            first_column = chunk * _CHUNK
             columns = [pl.ds(i * width + first_column, _CHUNK) for i in range(STREAMS)]
             for i in range(STREAMS):
                 plgpu.copy_gmem_to_smem(old_streams.at[rows, columns[i]], smem.chunk.at[i, :height], smem.full)
@@ -93,26 +104,31 @@ def expand_and_project(
                 values = _write_output(values, plgpu.load(smem.chunk.at[STREAMS], layout=WGMMA), mix)
                 for i, stream in enumerate(values):
                     smem.chunk[i] = stream
+            squares = zeros(64, PER_ROW)
             for stream in values:
                 squares += jnp.square(stream.astype(jnp.float32)).sum(axis=1)
             plgpu.commit_smem()  # Also the fence between the loads above and the next chunk's copies.
 
-            for i in range(STREAMS):
-                if new_streams is not None:
-                    plgpu.copy_smem_to_gmem(smem.chunk.at[i, :height], new_streams.at[rows, columns[i]])
-                plgpu.wgmma(acc, smem.chunk.at[i], smem.weights.at[i].transpose((1, 0)))
-            plgpu.wgmma_wait(0)
+            def store_and_project(acc: Ref) -> Array:
+                for i in range(STREAMS):
+                    if new_streams is not None:
+                        plgpu.copy_smem_to_gmem(smem.chunk.at[i, :height], new_streams.at[rows, columns[i]])
+                    plgpu.wgmma(acc, smem.chunk.at[i], smem.weights.at[i].transpose((1, 0)))
+                return acc[...]
+
+            of_both_terms = pl.run_scoped(store_and_project, wgmma.accumulator(2 * MIX))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            return squares
+            return _Sums(of_both_terms[:, :MIX] + of_both_terms[:, MIX:], squares)
 
-        def accumulate(acc: Ref) -> tuple[Array, PerToken]:
-            squares = lax.fori_loop(0, chunks // parts, lambda k, sums: add_chunk(acc, k, sums), zeros(64, PER_ROW))
-            return acc[...], squares
+        def add_chunk(k: Scalar, so_far: _Sums) -> _Sums:
+            chunk = first_chunk + k * blocks_per_tile  # Neighbouring blocks read neighbouring bytes.
+            return jax.tree.map(jnp.add, so_far, sum_chunk(chunk))
 
-        projections, squares = pl.run_scoped(accumulate, wgmma.accumulator(2 * MIX))
-        destination = sums.at[pl.ds(first_token, 64), part]
-        store(destination, jnp.s_[:, :MIX], projections[:, :MIX] + projections[:, MIX:])
-        store(destination, jnp.s_[:, MIX], squares)
+        nothing = _Sums(zeros((64, MIX), WGMMA), zeros(64, PER_ROW))
+        total = lax.fori_loop(0, chunks // blocks_per_tile, add_chunk, nothing)
+        destination = sums.at[pl.ds(first_token, 64), first_chunk]
+        store(destination, jnp.s_[:, :MIX], total.projections)
+        store(destination, jnp.s_[:, MIX], total.squares)
         if target.interpreting():  # On a GPU, the kernel's end waits for the writes.
             plgpu.wait_smem_to_gmem(0)
 
@@ -122,14 +138,14 @@ def expand_and_project(
         weights=swizzled_smem((STREAMS, 2 * MIX, _CHUNK), jnp.bfloat16),
         full=plgpu.Barrier(num_arrivals=token_tiles + STREAMS),
     )
-    outputs = [jax.ShapeDtypeStruct((tiles * 64, parts, SUMS), jnp.float32)]
+    outputs = [jax.ShapeDtypeStruct((tiles * 64, blocks_per_tile, SUMS), jnp.float32)]
     if pending:
         outputs.append(jax.ShapeDtypeStruct(flat_streams.shape, flat_streams.dtype))
-    kernel = launch(body, KernelName.MHC_EXPAND, outputs=outputs, blocks=tiles * parts, scratch=[scratch])
+    kernel = launch(body, KernelName.MHC_EXPAND, outputs=outputs, blocks=tiles * blocks_per_tile, scratch=[scratch])
     results = kernel(flat_streams, padded_pending, two_terms)
     if pending:
         streams = results[1][:tokens].reshape(streams.shape)
-    return streams, results[0]
+    return streams, results[0].reshape(tiles * 64, -1, parts, SUMS)
 
 
 def total_sums(sums: PartialSums, tokens: int) -> tuple[Float32[Array, "t 24"], Float32[Array, "t 1"]]:
@@ -142,7 +158,7 @@ def total_sums(sums: PartialSums, tokens: int) -> tuple[Float32[Array, "t 24"], 
     Returns:
         Each token's projections, and its sum of squares.
     """
-    summed = sums[:tokens, :, : MIX + 1].sum(axis=1)
+    summed = sums[:tokens, ..., : MIX + 1].sum(axis=(1, 2))
     return summed[:, :MIX], summed[:, MIX:]
 
 

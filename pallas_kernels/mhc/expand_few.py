@@ -57,7 +57,7 @@ def expand_and_project(
     results = kernel(streams, pending, fn.reshape(MIX, STREAMS, width))
     if pending:
         streams = results[1]
-    return streams, results[0]
+    return streams, results[0][:, None]
 
 
 def _new_stream(streams: list[Array], output: Array, mix: Ref, j: int) -> Array:

@@ -18,8 +18,8 @@ SUMS = 32
 """A token's partial sums: its 24 projections, its sum of squares, and spare places."""
 
 Streams = BFloat16[Array, "t 4 d"]
-PartialSums = Float32[Array, "padded_t parts 32"]
-"""Each part is summed over some of the streams' columns."""
+PartialSums = Float32[Array, "padded_t runs parts 32"]
+"""Each is summed over some of the streams' columns. A part's runs are added in order, and then the parts."""
 
 
 class PendingWrite(NamedTuple):

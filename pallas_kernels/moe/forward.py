@@ -12,14 +12,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, BFloat16, Bool, Float32, Int32, UInt8
+from jaxtyping import Array, BFloat16, Bool, Float32, Int32
 
 from pallas_kernels.gemm import dequant_gemm, dequant_input, gemv
-from pallas_kernels.gemm.dequant_input import Arithmetic, Input
+from pallas_kernels.gemm.dequant_input import Arithmetic
 from pallas_kernels.gemm.operands import QuantizedWeights
 from pallas_kernels.moe import grouped_gemm
-from pallas_kernels.moe.schedule import ByPair, BySlot, Schedule, schedule, schedule_few, tile_sizes
-from pallas_kernels.quant import dequant
+from pallas_kernels.moe.schedule import ByPair, BySlot, Schedule, schedule, schedule_few, schedule_one_token, tile_sizes
 
 FEW_PAIRS = 192
 
@@ -39,12 +38,6 @@ class _Products(NamedTuple):
     gate: BySlot
     up: BySlot
     down: BySlot
-
-
-class _ScaleRange(NamedTuple):
-    row_max_exponent: Int32[Array, "experts out"]
-    fits_fp8: Bool[Array, " experts"]
-    """Whether every row converts to FP8 exactly under its largest scale."""
 
 
 def quantized_experts(
@@ -74,30 +67,23 @@ def quantized_experts(
     bits = weights[0].bits
     sizes = tile_sizes(topk_ids.size, experts)
     capacity = sizes[-1]
-    slots = schedule(topk_ids, experts, capacity)
+    slots = schedule_one_token(topk_ids, capacity) if len(x) == 1 else schedule(topk_ids, experts, capacity)
     in_bfloat16 = Arithmetic(bits, rounds_input)
-    run = functools.partial(_run, x, topk_weights, limit)
+    run = functools.partial(_run, x, topk_weights, weights, limit)
     is_short = capacity <= 64 and not invariant
     if bits == 8 or is_short or not rounds_input:
-        products, _ = run(slots, weights, sizes, in_bfloat16)
+        products, _ = run(slots, sizes, in_bfloat16)
         return slots.combine(products.down), Saved(slots, products.gate, products.up)
 
     # Long batches run on the FP8 tensor cores. The pairs for which that loses bits run again in bfloat16, so no token's
-    # result depends on another's. The weights' check reads 6% of them, however they came into the model.
-    ranges = [_scale_range(matrix.exponents, topk_ids) for matrix in weights]
-    with_maxima = [
-        matrix._replace(row_max_exponent=scale_range.row_max_exponent)
-        for matrix, scale_range in zip(weights, ranges, strict=True)
-    ]
-    products, (tokens, hidden) = run(slots, with_maxima, sizes, in_bfloat16._replace(in_fp8=True))
-    assert tokens.has_small_block is not None and hidden.has_small_block is not None
-    weights_fit = jnp.stack([scale_range.fits_fp8 for scale_range in ranges]).all(axis=0)
-    lost_bits = ~weights_fit[topk_ids] | tokens.has_small_block[: len(x), None] | hidden.has_small_block[slots.slot]
+    # result depends on another's.
+    products, lost_bits = run(slots, sizes, in_bfloat16._replace(in_fp8=True))
+    assert lost_bits is not None
     ids_to_repeat = jnp.where(lost_bits, topk_ids, -1)
 
     def repeat(products: _Products) -> _Products:
         repeated = schedule(ids_to_repeat, experts, capacity)
-        exact, _ = run(repeated, weights, (capacity,), in_bfloat16)
+        exact, _ = run(repeated, (capacity,), in_bfloat16)
         return jax.tree.map(functools.partial(slots.overwritten, repeated), products, exact)
 
     products = lax.cond((ids_to_repeat >= 0).any(), repeat, lambda products: products, products)
@@ -107,21 +93,28 @@ def quantized_experts(
 def _run(
     x: BFloat16[Array, "t d"],
     topk_weights: Float32[Array, "t k"],
+    weights: Sequence[QuantizedWeights],
     limit: float,
     slots: Schedule,
-    weights: Sequence[QuantizedWeights],
     sizes: tuple[int, ...],
     arithmetic: Arithmetic,
-) -> tuple[_Products, tuple[Input, Input]]:
-    """Returns the products of the pairs in `slots`, and their two inputs: by token, and by slot."""
+) -> tuple[_Products, Bool[Array, "t k"] | None]:
+    """Returns the products of the pairs in `slots`; and in FP8, the pairs whose weights or inputs have lost bits."""
     w1, w3, w2 = weights
     tokens = dequant_input.of_activations(x, arithmetic)
-    gate, up = dequant_gemm.paired_matmul(tokens.tokens, w1, w3, slots.tiles(slots.token), sizes)
-    projections = [lax.collapse(projection, 0, 2) for projection in (gate, up)]
+    gate_and_up = dequant_gemm.matmul(tokens.tokens, [w1, w3], slots.tiles(slots.token), sizes)
+    projections = [lax.collapse(projection, 0, 2) for projection in gate_and_up.products]
     pairs = slots.pair.ravel()
     hidden = dequant_input.of_swiglu(*projections, topk_weights.ravel()[pairs], pairs >= 0, limit, arithmetic)
-    down = dequant_gemm.matmul(hidden.tokens, w2, slots.tiles(slots.numbers), sizes)
-    return _Products(gate, up, down), (tokens, hidden)
+    down = dequant_gemm.matmul(hidden.tokens, [w2], slots.tiles(slots.numbers), sizes)
+    products = _Products(*gate_and_up.products, *down.products)
+    if not arithmetic.in_fp8:
+        return products, None
+
+    assert tokens.has_small_block is not None and hidden.has_small_block is not None
+    assert gate_and_up.fits_fp8 is not None and down.fits_fp8 is not None
+    weights_fit = (gate_and_up.fits_fp8 & down.fits_fp8)[slots.tile]
+    return products, ~weights_fit | tokens.has_small_block[: len(x), None] | hidden.has_small_block[slots.slot]
 
 
 def few_pairs(
@@ -157,22 +150,3 @@ def bfloat16_experts(
     hidden = lax.optimization_barrier(hidden)  # Else XLA stores it in float32.
     down = grouped_gemm.matmul(slots.by_slot(hidden), w2, slots, transposed=False)
     return slots.combine(down), Saved(slots, gate, up)
-
-
-def _scale_range(exponents: UInt8[Array, "experts out blocks"], topk_ids: Int32[Array, "t k"]) -> _ScaleRange:
-    """If there are fewer pairs than experts, only those that are hit are read, and the others get zeros."""
-    if topk_ids.size >= len(exponents):
-        return _scale_range_of_all(exponents)
-    hit = topk_ids.ravel()
-    of_hit = _scale_range_of_all(exponents[hit])
-    return jax.tree.map(lambda x: jnp.zeros((len(exponents), *x.shape[1:]), x.dtype).at[hit].set(x), of_hit)
-
-
-def _scale_range_of_all(exponents: UInt8[Array, "experts out blocks"]) -> _ScaleRange:
-    experts, out, blocks = exponents.shape
-    # XLA reduces bytes slowly, so they are read as words.
-    words = lax.bitcast_convert_type(exponents.reshape(experts, out, blocks // 4, 4), jnp.int32)
-    by_byte = [words >> shift & 255 for shift in (0, 8, 16, 24)]
-    largest = functools.reduce(jnp.maximum, by_byte).max(axis=2)
-    least = functools.reduce(jnp.minimum, by_byte).min(axis=2)
-    return _ScaleRange(largest, (largest - least <= dequant.FP8_SPAN).all(axis=1))

@@ -102,10 +102,10 @@ def weight_gradient(d_y: BySlot, x: BySlot, slots: Schedule) -> BFloat16[Array, 
         first_row = first_tile[expert] * CAPACITY
         return _Sum(tile_count[expert] * (CAPACITY // _DEPTH), first_row, first_row)
 
-    experts = len(slots.first_tile)
+    assert slots.runs is not None
+    experts = len(slots.runs.first_tile)
     shape = (experts, d_y.shape[2], x.shape[2])
-    tables = [slots.first_tile, slots.tile_count]
-    return _run(_Operand(d_y, True), _Operand(x, True), shape, jnp.full(1, experts), sum_of, tables)
+    return _run(_Operand(d_y, True), _Operand(x, True), shape, jnp.full(1, experts), sum_of, list(slots.runs))
 
 
 def _run(

@@ -23,6 +23,13 @@ ByPair = BFloat16[Array, "t k width"]
 """A row for each pair. XLA works on these, since up to half of the slots are empty."""
 
 
+class ExpertRuns(NamedTuple):
+    """Which tiles are each expert's, if those follow each other."""
+
+    first_tile: Int32[Array, " experts"]
+    tile_count: Int32[Array, " experts"]
+
+
 class Schedule(NamedTuple):
     """Where each pair lies in the tiles."""
 
@@ -31,13 +38,16 @@ class Schedule(NamedTuple):
     expert: Int32[Array, " tiles"]
     size: Int32[Array, " tiles"]
     """How many pairs each tile holds."""
-    first_tile: Int32[Array, " experts"]
-    """Each expert's first tile, which its others follow."""
-    tile_count: Int32[Array, " experts"]
     slot: Int32[Array, "t k"]
     """Each pair's slot, in all the tiles laid end to end. A pair that has no expert points past them."""
     pair: Int32[Array, "tiles capacity"]
     """Each slot's pair, or -1."""
+    runs: ExpertRuns | None = None
+
+    @property
+    def tile(self) -> Int32[Array, "t k"]:
+        """Each pair's tile."""
+        return self.slot // self.pair.shape[1]
 
     @property
     def token(self) -> Int32[Array, "tiles capacity"]:
@@ -126,6 +136,19 @@ def schedule_few(topk_ids: Int32[Array, "t k"]) -> gemv.Picked:
     return gemv.Picked(rows, jnp.where(rank % gemv.GROUP == 0, expert, -1))
 
 
+def schedule_one_token(topk_ids: Int32[Array, "1 k"], capacity: int) -> Schedule:
+    """Gives each of one token's pairs a tile, which needs no counting. A pair with no expert leaves its tile empty."""
+    pairs = jnp.arange(topk_ids.size)
+    has_expert = topk_ids[0] >= 0
+    return Schedule(
+        used=jnp.full(1, len(pairs)),
+        expert=jnp.maximum(topk_ids[0], 0),
+        size=has_expert.astype(jnp.int32),
+        slot=jnp.where(has_expert, pairs, len(pairs))[None] * capacity,
+        pair=pad_to(jnp.where(has_expert, pairs, -1)[:, None], 1, capacity, -1),
+    )
+
+
 def schedule(topk_ids: Int32[Array, "t k"], experts: int, capacity: int) -> Schedule:
     """Cuts each expert's pairs into tiles of even size, by counting and not by sorting.
 
@@ -171,8 +194,7 @@ def schedule(topk_ids: Int32[Array, "t k"], experts: int, capacity: int) -> Sche
         used=tile_count.sum()[None],
         expert=tile_expert,
         size=size,
-        first_tile=first_tile,
-        tile_count=tile_count,
         slot=slot.reshape(topk_ids.shape),
         pair=pair.reshape(tiles, capacity),
+        runs=ExpertRuns(first_tile, tile_count),
     )

@@ -29,6 +29,7 @@ class KernelName(enum.StrEnum):
     ATTENTION_BACKWARD = "sparse_attention_backward"
     ATTENTION_MERGE = "attention_merge"
     BLOCK_SCALED_GEMM = "block_scaled"
+    BLOCK_SCALED_GEMM_FEW = "block_scaled_few"
     COMPRESSOR = "compress"
     DENSE_GEMM = "dense_matmul"
     DEQUANT_GEMM = "streamed_matmul"
@@ -62,7 +63,7 @@ def launch(
     body: Callable[..., None],
     name: KernelName,
     *,
-    outputs: jax.ShapeDtypeStruct | Sequence[jax.ShapeDtypeStruct],
+    outputs: jax.ShapeDtypeStruct | Sequence[PyTree[jax.ShapeDtypeStruct]],
     blocks: int,
     warpgroups: int = 1,
     scratch: Sequence[Allocation] = (),

@@ -160,6 +160,20 @@ def end_basic_block() -> None:
         asm(END_BASIC_BLOCK)
 
 
+def prefetch(contiguous: Ref) -> None:
+    """Has the L2 cache fetch a part of global memory, whose address and size are multiples of 16 bytes."""
+    if target.interpreting():
+        return
+    text = f"""
+        .reg .pred is_first;
+        .reg .b32 thread;
+        mov.u32 thread, %tid.x;
+        and.b32 thread, thread, 127;
+        setp.eq.u32 is_first, thread, 0;
+        @is_first cp.async.bulk.prefetch.L2.global [$start], {contiguous.size * contiguous.dtype.itemsize};"""
+    asm(text, start=Global(contiguous))
+
+
 def _i32() -> ir.Type:
     return ir.IntegerType.get_signless(32)
 

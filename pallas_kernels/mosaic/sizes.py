@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from pallas_kernels import target
 from pallas_kernels.mosaic.types import Scalar
 
 
@@ -45,3 +46,14 @@ def pad_to(x: Array, axis: int, multiple: int, value: float = 0) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return jnp.pad(x, widths, constant_values=value)
+
+
+def pad_rows_for_tma(x: Array, height: int) -> Array:
+    """Pads `x` to whole tiles of `height` rows, a multiple of 8.
+
+    Fewer than 8 rows stay as they are, which spares a decode step a launch. TMA reads the missing ones as zeros and
+    does not write them, which the interpreter cannot do.
+    """
+    if len(x) < height == 8 and not target.interpreting():
+        return x
+    return pad_to(x, 0, height)

@@ -3,6 +3,8 @@
 A vector has 32-bit elements and a length that is a multiple of 128. Thread t holds its t-th run of length / 128.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -94,34 +96,54 @@ def reciprocal(x: Float32[Array, " 128"]) -> Float32[Array, " 128"]:
     return ptx.asm("rcp.approx.ftz.f32 $out, $x;", x=operand(x), returns=register_type(128, x.dtype), pure=True)
 
 
-def load_at(table: Ref, index: Int32[Array, " d"], terms: int = 1, stride: int = 0) -> Vector:
-    """Loads each element from a place of its own, or sums several.
+def load_at(table: Ref, index: Int32[Array, " d"]) -> Vector:
+    """Loads each element from a place of its own.
 
     Args:
         table: Float32, int32 or bytes in global memory, taken as flat. The kernel must not write it.
         index: Where each element is.
-        terms: How many values to sum for each element, which must then be float32.
-        stride: How far apart those are.
 
     Returns:
-        Σ `table[index + n · stride]` for n below `terms`. Bytes come as int32.
+        `table[index]`. Bytes come as int32.
     """
     itemsize = table.dtype.itemsize
     dtype = jnp.int32 if itemsize == 1 else table.dtype
     if target.interpreting():
-        return table[...].ravel()[index + stride * jnp.arange(terms)[:, None]].astype(dtype).sum(axis=0)
-    text = """
-        .reg .b64 address;
-        .reg .f32 term;"""
+        return table[...].ravel()[index].astype(dtype)
+    text = ".reg .b64 address;"
     for i in range(len(index) // 128):
         text += f"""
             mad.wide.u32 address, $index[{i}], {itemsize}, $table;
             ld.global.nc.u{8 * itemsize} $out[{i}], [address];"""
-        for n in range(1, terms):
-            text += f"""
-                ld.global.nc.f32 term, [address+{4 * stride * n}];
-                add.f32 $out[{i}], $out[{i}], term;"""
     return ptx.asm(text, table=ptx.Global(table), index=operand(index), returns=register_type(len(index), dtype))
+
+
+def load_sum(table: Ref, index: PerThread) -> Float32[Array, " 128"]:
+    """Sums a column of values in each thread: first the terms of each group, and then the groups, both in order.
+
+    Args:
+        table: [terms, groups, columns], float32 in global memory. The kernel must not write it.
+        index: Each thread's column.
+
+    Returns:
+        Σ `table[term, group, index]`.
+    """
+    terms, groups, columns = table.shape
+    if target.interpreting():
+        of_groups = functools.reduce(jnp.add, table[...][:, :, index])
+        return functools.reduce(jnp.add, of_groups)
+    text = """
+        .reg .b64 address;
+        .reg .f32 term, of_group;
+        mad.wide.u32 address, $index, 4, $table;"""
+    for group in range(groups):
+        text += f"\nld.global.nc.f32 of_group, [address+{4 * columns * group}];"
+        for term in range(1, terms):
+            text += f"""
+                ld.global.nc.f32 term, [address+{4 * columns * (term * groups + group)}];
+                add.f32 of_group, of_group, term;"""
+        text += "\nadd.f32 $out, $out, of_group;" if group else "\nmov.f32 $out, of_group;"
+    return ptx.asm(text, table=ptx.Global(table), index=operand(index), returns=register_type(128, jnp.float32))
 
 
 def store_at(table: Ref, index: PerThread, x: Shaped[Array, " 128"]) -> None:

@@ -40,6 +40,13 @@ class FP4Words(NamedTuple):
     """Each row's four, in one word."""
 
 
+class ExponentRange(NamedTuple):
+    """The extremes of the exponents of each of 64 rows of FP4 weights."""
+
+    least: Int32[Array, " 64"]
+    largest: Int32[Array, " 64"]
+
+
 FP4_WORD_TYPES = {
     "codes": plgpu.ShapeDtypeStruct((64, 16), jnp.int32, interleave.word_layout(8)),
     "exponents": plgpu.ShapeDtypeStruct((64,), jnp.int32, PER_ROW),
@@ -113,6 +120,52 @@ def fp8_to_bfloat16(tile: Ref, exponent: Scalar, run: Scalar) -> BFloat16[Array,
             results = [f"$out[{4 * chunk + 2 * j + row}]" for j in range(2)]
             text += unpack.fp8_word(f"word{2 * (chunk % 2) + row}", results)
     return ptx.asm(text, tile=ptx.Shared(tile, swizzled=True), run=run, exponent=exponent, returns=bfloat16_tile(64))
+
+
+def exponent_range(exponents: Ref) -> ExponentRange:
+    """Reads 64 whole rows of exponents in global memory, whose length is a multiple of 16."""
+    if target.interpreting():
+        values = exponents[...].astype(jnp.int32)
+        return ExponentRange(values.min(axis=1), values.max(axis=1))
+    row_bytes = exponents.shape[1]
+    # Words are compared as pairs of 16 bits, in which the high byte decides. A shift then makes the low bytes high.
+    text = f"""
+        .reg .b32 thread, warp, row, first, offset, word<4>, shifted, other;
+        .reg .b64 row_address, address;
+        mov.u32 thread, %tid.x;
+        bfe.u32 warp, thread, 5, 2;
+        bfe.u32 row, thread, 2, 3;
+        mad.lo.u32 row, warp, 16, row;
+        mad.wide.u32 row_address, row, {row_bytes}, $exponents;
+        and.b32 first, thread, 3;
+        shl.b32 first, first, 4;  // A row's four lanes take 16 bytes each, in turn."""
+    extremes = [(op, f"${name}[{row}]") for row in range(2) for op, name in (("min", "least"), ("max", "largest"))]
+    for op, result in extremes:
+        text += f"\nmov.b32 {result}, {-1 if op == 'min' else 0};"
+    for run in range(0, row_bytes, 64):
+        text += f"""
+            add.u32 offset, first, {run};
+            min.u32 offset, offset, {row_bytes - 16};
+            mad.wide.u32 address, offset, 1, row_address;"""
+        for row in range(2):
+            text += f"\nld.global.nc.v4.b32 {{word0, word1, word2, word3}}, [address+{8 * row * row_bytes}];"
+            for i in range(4):
+                text += f"\nshl.b32 shifted, word{i}, 8;"
+                for op, result in extremes[2 * row : 2 * row + 2]:
+                    text += f"""
+                        {op}.u16x2 {result}, {result}, word{i};
+                        {op}.u16x2 {result}, {result}, shifted;"""
+    for op, result in extremes:
+        text += f"""
+            shl.b32 other, {result}, 16;
+            {op}.u32 {result}, {result}, other;
+            shr.u32 {result}, {result}, 24;"""
+        for distance in (1, 2):
+            text += f"""
+                shfl.sync.bfly.b32 other, {result}, {distance}, 31, -1;
+                {op}.u32 {result}, {result}, other;"""
+    returns = dict.fromkeys(ExponentRange._fields, plgpu.ShapeDtypeStruct((64,), jnp.dtype(jnp.int32), PER_ROW))
+    return ExponentRange(*ptx.asm(text, exponents=ptx.Global(exponents), returns=returns))
 
 
 def fp4_to_fp8(

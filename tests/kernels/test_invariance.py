@@ -112,15 +112,21 @@ def check_linear(got, x, weights):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("sizes", [(5, 128, 2, 256), (5, 256, 2, 2, 256)])
+@pytest.mark.parametrize("sizes", [(5, 128, 2, 256), (5, 256, 2, 2, 256), (0, 128, 9, 640)])
 def test_linear_interpreted(sizes):
     args = linear_case(*sizes)
     check_linear(interpret(linear, *args), *args)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("sizes", [(32768, 1, 1024), (4096, 16, 8192), (8192, 1, 8, 4096)])
+def test_linear_of_a_few_tokens_compiles(capfd, sizes):
+    assert_compiles_cleanly(capfd, linear, *jax.eval_shape(lambda: linear_case(0, *sizes)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 16, 128])
-@pytest.mark.parametrize("sizes", [(1024, 3001, 4096), (8192, 3001, 1024), (8192, 3001, 8, 4096)])
+@pytest.mark.parametrize("sizes", [(1024, 3001, 8192), (32768, 3001, 1024), (8192, 3001, 8, 4096)])
 def test_linear_on_gpu(rank, sizes):
     x, weights = linear_case(rank, *sizes)
     got = assert_same_bits(linear, x, weights)
@@ -138,6 +144,11 @@ def test_hyper_interpreted():
     test_mhc.check(interpret(hyper, *args), args)
 
 
+@pytest.mark.kernel
+def test_hyper_of_one_token_compiles(capfd):
+    assert_compiles_cleanly(capfd, hyper, *jax.eval_shape(lambda: test_mhc.case(1, 4096, True)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(4096, True), (7168, False), (256, True)])
 def test_hyper_on_gpu(sizes):
@@ -150,9 +161,10 @@ def experts(tokens, stacks):
 
 
 @pytest.mark.kernel
-def test_experts_interpreted():
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_experts_interpreted(tokens):
     """Fewer pairs than experts, of which one has scales too far apart for FP8."""
-    x, routing, stacks = test_experts.case(2, 8, 3, 256, 256, MXFP4, 0)
+    x, routing, stacks = test_experts.case(tokens, 8, 3, 256, 256, MXFP4, 0)
     lowered = stacks.w2.scales.at[routing.experts[0, 0], :, 1:].subtract(30)
     stacks = stacks._replace(
         w2=dataclasses.replace(stacks.w2, codes=stacks.w2.codes.at[:, :, :16].set(0), scales=lowered)

@@ -14,7 +14,7 @@ from jax.extend import core
 from pallas_kernels.attention.forward import sparse_attention
 from pallas_kernels.attention.rope import Angles
 from pallas_kernels.attention.sources import KVSource
-from pallas_kernels.gemm import block_scaled, dense_gemm, dequant_gemm
+from pallas_kernels.gemm import block_scaled, block_scaled_few, dense_gemm, dequant_gemm
 from pallas_kernels.gemm.operands import QuantizedWeights, Tiles, Tokens
 from pallas_kernels.indexer.paged import paged_scores
 from pallas_kernels.indexer.shared import shared_scores
@@ -104,7 +104,7 @@ def floats(*shape):
 
 
 def fp4_weights():
-    return QuantizedWeights(ones(1, 256, 128, dtype=jnp.int8), ones(1, 256, 8, dtype=jnp.uint8), ints(1, 256))
+    return QuantizedWeights(ones(1, 256, 128, dtype=jnp.int8), ones(1, 256, 8, dtype=jnp.uint8))
 
 
 def fp8_weights():
@@ -112,12 +112,12 @@ def fp8_weights():
 
 
 def dequantizing(weights, size=16):
-    return dequant_gemm.matmul(Tokens(ones(size, 256)), weights, Tiles(ints(1, 64)), (size,))
+    return dequant_gemm.matmul(Tokens(ones(size, 256)), [weights], Tiles(ints(1, 64)), (size,))
 
 
 def on_fp8_cores(*sizes):
     x = Tokens(ones(128, 256, dtype=FP8), floats(128, 1))
-    return dequant_gemm.matmul(x, fp4_weights(), Tiles(ints(1, 128)), sizes)
+    return dequant_gemm.matmul(x, [fp4_weights()], Tiles(ints(1, 128)), sizes)
 
 
 def attention():
@@ -152,6 +152,7 @@ def grouped():
 KERNELS_WITH_TMA_LOADS = {
     "attention": attention,
     "block_scaled": lambda: block_scaled.matmul(ones(256, 256, dtype=FP8), floats(2, 256), fp8_weights()),
+    "block_scaled_few": lambda: block_scaled_few.matmul(ones(2, 256), fp8_weights()),
     "dense": lambda: dense_gemm.matmul(ones(8, 1, 256), ones(16, 256), jnp.float32),
     "dequant_fp4": lambda: dequantizing(fp4_weights()),
     "dequant_fp8": lambda: dequantizing(fp8_weights()),
