@@ -25,6 +25,8 @@ if not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu":
         "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
         "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
     )
+else:  # On a GPU, so does tuning each of its matrix products.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
 import dataclasses
 import functools

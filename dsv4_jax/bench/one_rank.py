@@ -3,6 +3,7 @@
 The device receives its own tokens back, so its experts have the mean load. The times leave out the network.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from dsv4_jax.parallel.mesh import AXES, CONTEXT
 from dsv4_jax.runtime.context_sharding import context_share
 from dsv4_jax.runtime.forward import forward
 from dsv4_jax.runtime.predictions import Queries, predict
+from dsv4_jax.startup.options import CUBLAS_FIRST_CHOICE
 from dsv4_jax.training import parameters
 from dsv4_jax.training.lora import add_lora
 from dsv4_jax.training.losses.auxiliary import AuxiliaryLosses
@@ -40,8 +42,8 @@ def long_row(config: Config, devices: int, length: int) -> Results:
         length: The tokens of the whole row.
 
     Returns:
-        The µs of the first and the last rank, with tokens dealt in a zigzag and in one piece each; and of the last rank
-        with the layers' inputs in host memory.
+        The µs of the first and the last rank; and of the last with the layers' inputs in host memory, or with its
+        tokens in one piece and not in a zigzag.
     """
     model = model_of_a_rank(config.first_layers(min(_LAYERS, config.num_hidden_layers)), devices)
     tokens = prompts(model, length // devices)
@@ -50,10 +52,11 @@ def long_row(config: Config, devices: int, length: int) -> Results:
         "first_rank_us": Rank(0, devices),
         "last_rank_us": Rank(last, devices),
         "last_rank_inputs_in_host_memory_us": Rank(last, devices, remat="host"),
-        "first_rank_in_one_piece_us": Rank(0, devices, pieces=1),
         "last_rank_in_one_piece_us": Rank(last, devices, pieces=1),
     }
-    return {name: round(wall_time(gradients, rank, model, tokens)) for name, rank in cases.items()}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        jobs = {name: pool.submit(gradients.lower(rank, model, tokens).compile) for name, rank in cases.items()}
+    return {name: round(wall_time(job.result(), model, tokens)) for name, job in jobs.items()}
 
 
 def model_of_a_rank(config: Config, devices: int) -> Model:
@@ -103,7 +106,7 @@ def _copied(x: Array) -> Array:
     return lax.optimization_barrier(x)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=CUBLAS_FIRST_CHOICE)
 def gradients(rank: Rank, model: Model, tokens: Int[Array, " t"]) -> parameters.Values:
     """Those of the next token's loss and the layers' own losses, on this rank's tokens of one long sequence."""
 

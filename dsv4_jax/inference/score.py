@@ -16,6 +16,7 @@ from dsv4_jax.inference import shapes
 from dsv4_jax.model import Model, init_cache
 from dsv4_jax.ops import logprobs
 from dsv4_jax.runtime.tokens import check_vocabulary
+from dsv4_jax.startup.options import CUBLAS_FIRST_CHOICE
 from dsv4_jax.text.tokenizer import Tokenizer
 
 _CHUNK_SIZES = (32, 256, 1024)
@@ -109,7 +110,7 @@ def _window_loss(model: Model, tokens: Int[np.ndarray, " length"], task: _progre
     return nats
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@functools.partial(jax.jit, donate_argnames="cache", compiler_options=CUBLAS_FIRST_CHOICE)
 def _chunk_loss(
     model: Model,
     tokens: Int[np.ndarray, "1 s"],

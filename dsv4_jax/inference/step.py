@@ -33,6 +33,7 @@ from dsv4_jax.quant.rows import scatter
 from dsv4_jax.runtime.forward import Output, forward
 from dsv4_jax.runtime.offload import placement
 from dsv4_jax.startup import lowered
+from dsv4_jax.startup.options import CUBLAS_FIRST_CHOICE
 
 
 def engine_step(
@@ -195,7 +196,7 @@ _ONE_CUDA_GRAPH = {
 }
 _STATIC = ("structure", "sizes")
 jit_step = functools.partial(jax.jit, engine_step, static_argnames=_STATIC, donate_argnames="state")
-mixed_program = jit_step()
+mixed_program = jit_step(compiler_options=CUBLAS_FIRST_CHOICE)
 burst_program = jit_step(compiler_options=_ONE_CUDA_GRAPH)
 jitted_prepare_batch = jax.jit(prepare_batch, static_argnames=("config", "sizes"))
 _jitted_rest = jax.jit(_sample_verify_and_draft, static_argnames="sizes", donate_argnames="state")

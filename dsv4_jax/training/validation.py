@@ -11,6 +11,7 @@ from dsv4_jax import _progress
 from dsv4_jax.model import Model
 from dsv4_jax.parallel.sharding import replicate
 from dsv4_jax.runtime.offload.placement import committed, host_bytes
+from dsv4_jax.startup.options import CUBLAS_FIRST_CHOICE
 from dsv4_jax.training.data.dataset import Dataset
 from dsv4_jax.training.losses import dspark
 from dsv4_jax.training.losses.objective import Metrics, evaluate
@@ -19,7 +20,9 @@ Scores = dict[str, Any]
 """Python's numbers, and lists of them, by name: an entry of the log."""
 
 _RECALLS = ("recall", "recall_recent", "recall_untrained")
-_JITTED = {function: jax.jit(function) for function in (evaluate, dspark.evaluate)}
+_JITTED = {
+    function: jax.jit(function, compiler_options=CUBLAS_FIRST_CHOICE) for function in (evaluate, dspark.evaluate)
+}
 
 
 def validate(model: Model, dataset: Dataset, batch_size: int, of_drafter: bool = False) -> Scores:
