@@ -25,7 +25,7 @@ from dsv4_jax.parallel.mesh import AXES, CONTEXT
 from dsv4_jax.runtime.context_sharding import context_share
 from dsv4_jax.runtime.forward import forward
 from dsv4_jax.runtime.predictions import Queries, predict
-from dsv4_jax.startup.options import CUBLAS_FIRST_CHOICE
+from dsv4_jax.startup.options import FOR_TRAINING
 from dsv4_jax.training import parameters
 from dsv4_jax.training.lora import add_lora
 from dsv4_jax.training.losses.auxiliary import AuxiliaryLosses
@@ -106,7 +106,7 @@ def _copied(x: Array) -> Array:
     return lax.optimization_barrier(x)
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=CUBLAS_FIRST_CHOICE)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=FOR_TRAINING)
 def gradients(rank: Rank, model: Model, tokens: Int[Array, " t"]) -> parameters.Values:
     """Those of the next token's loss and the layers' own losses, on this rank's tokens of one long sequence."""
 

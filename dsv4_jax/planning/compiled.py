@@ -13,15 +13,15 @@ from dsv4_jax.parallel.homes import home_specs
 from dsv4_jax.parallel.mesh import AXES, mesh_of
 from dsv4_jax.parallel.sharding import partition_specs
 from dsv4_jax.planning.job import Job
+from dsv4_jax.startup.options import FOR_TRAINING
 from dsv4_jax.training.step import train_step
 from pallas_kernels import target
 
-# The machine code is never run. Above 80% of the memory, XLA would look at length for values to compute again; and
-# its search for fusions with several results takes time that grows far faster than the depth.
-OPTIONS: dict[str, Any] = {
+# The machine code is never run. Above 80% of the memory, XLA would look at length for values to compute again.
+OPTIONS: dict[str, Any] = FOR_TRAINING | {
     "xla_backend_optimization_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
-    "xla_disable_hlo_passes": "rematerialization,multi_output_fusion",
+    "xla_disable_hlo_passes": FOR_TRAINING["xla_disable_hlo_passes"] + ",rematerialization",
 }
 
 

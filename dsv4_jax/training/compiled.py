@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 from dsv4_jax.ops import attention
 from dsv4_jax.runtime.offload.placement import host_bytes
 from dsv4_jax.startup import lowered
-from dsv4_jax.startup.options import CUBLAS_FIRST_CHOICE
+from dsv4_jax.startup.options import FOR_TRAINING
 from dsv4_jax.training.losses.objective import Metrics
 from dsv4_jax.training.step import TrainState, train_step
 
@@ -37,7 +37,7 @@ def compile_steps(
         # A model so deep that it is offloaded compiles far sooner layer by layer.
         return {stage: functools.partial(train_step, stage=stage) for stage in stages}
 
-    options = CUBLAS_FIRST_CHOICE | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
+    options = FOR_TRAINING | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
     jitted = jax.jit(training_step, static_argnums=(0, 1), donate_argnums=2, compiler_options=options)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {}

@@ -18,6 +18,7 @@ from dsv4_jax.model import Model
 from dsv4_jax.parallel import sharding
 from dsv4_jax.parallel.mesh import axis_sizes
 from dsv4_jax.runtime.offload import placement
+from dsv4_jax.startup.options import FOR_TRAINING
 from dsv4_jax.training import parameters
 from dsv4_jax.training.gradients import Gradients, PartialLoss, accumulated
 from dsv4_jax.training.losses import balance, dspark
@@ -302,14 +303,14 @@ def _placed[T](result: T, metrics: Metrics, mesh: Mesh | None) -> tuple[T, Metri
     return sharding.shard_params(result, mesh), sharding.replicate(metrics, mesh)
 
 
-@functools.partial(jax.jit, static_argnames="stage", donate_argnames="old")
+@functools.partial(jax.jit, static_argnames="stage", donate_argnames="old", compiler_options=FOR_TRAINING)
 def _compiled_language_step(
     state: TrainState, old: OptimizerState, batch: TrainingBatch, stage: str
 ) -> tuple[Update, Metrics]:
     return _placed(*_language_step(*_rejoined(state, old), batch, stage), state.model.spec.mesh)
 
 
-@functools.partial(jax.jit, static_argnames="loss_fn", donate_argnames="old")
+@functools.partial(jax.jit, static_argnames="loss_fn", donate_argnames="old", compiler_options=FOR_TRAINING)
 def _compiled_given_step(
     state: TrainState, old: OptimizerState, loss_fn: LossFunction, batch: tuple[Any, ...]
 ) -> tuple[Update, Metrics]:
