@@ -105,17 +105,19 @@ class _Tiling(NamedTuple):
 
     expert_of_pair: Int[Array, " pairs"]
     slot_of_pair: Int[Array, " pairs"]
-    """Past the last slot for a pair with no expert."""
+    """A pair with no expert has an empty slot, or points past the last."""
     pair_in_slot: Int[Array, "tiles tile"]
     """-1 for padding."""
 
 
 def _tile_by_expert(chosen: Int[Array, "t k"], expert_count: int) -> _Tiling:
     pairs = chosen.size
+    # A tile for each pair needs no sort. A decode step then has the same bits, however many experts are fetched.
+    if pairs <= expert_count:
+        own_slots = jnp.arange(pairs)
+        return _Tiling(chosen.ravel(), own_slots, jnp.where(chosen.ravel() < 0, -1, own_slots)[:, None])
     # The power of two above 1.5 times the mean load, so that most experts need one tile.
     tile_size = min(256, 1 << (3 * pairs // (2 * expert_count)).bit_length())
-    if pairs <= expert_count:  # A decode step then has the same bits, however many experts are fetched or cached.
-        tile_size = 1
     tiles = min(pairs, pairs // tile_size + expert_count)  # Enough for any routing.
     slots = tiles * tile_size
 
