@@ -16,6 +16,8 @@ RUNS = {
     # That release excluded nothing by "drafts/", so its run was trained on that folder too.
     "scratch": ("train", "data", "--exclude", "drafts/", "--config", "config.json", *OPTIONS),
     "lora": ("train", "story.txt", "--model", "base", "--mode", "lora", "--rank", "2", *OPTIONS),
+    # On that release's mesh, each device along this axis held all experts.
+    "mesh": ("train", "story.txt", "--config", "config.json", "--mesh", "context=2", *OPTIONS),
 }
 PROMPT = "The tide came in, and 3 and 3"
 

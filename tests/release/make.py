@@ -100,6 +100,9 @@ def main(work):
     expected["scratch"] = resume_a_copy("scratch", work / "scratch")
     shutil.copytree(work / "scratch/model", STORED / "base")
 
+    kill_halfway("mesh")
+    expected["mesh"] = resume_a_copy("mesh", work / "mesh")
+
     kill_halfway("lora")
     expected["lora"] = resume_a_copy("lora", work / "lora")
     shutil.copy(work / "lora/adapters.safetensors", STORED)

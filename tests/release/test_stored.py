@@ -61,6 +61,13 @@ def test_a_run_is_migrated_and_resumes_to_the_same_losses(run, stored, name, sum
         assert log(stored / name) == first_log
 
 
+@pytest.mark.mesh
+def test_a_run_resumes_on_its_mesh_which_now_splits_the_experts(run, stored):
+    code, _, err = run(*commands.RUNS["mesh"], "-o", "mesh")
+    assert code == 0 and f"Resuming after step {commands.HALFWAY}." in err
+    assert_logs_the_releases_losses(stored, "mesh")
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
