@@ -176,9 +176,7 @@ def _generate_one(
     model: dsv4.Model, prompt: Prompt, tokenizer: dsv4.Tokenizer, draft_tokens: int, cached_experts: int, as_json: bool
 ) -> None:
     length = len(prompt.tokens) + prompt.params.max_new_tokens
-    # A short job is compiled without some of XLA's passes, which changes bits.
-    is_short = len(prompt.tokens) <= short_job.MAX_PROMPT_TOKENS and not model.spec.batch_invariant
-    if is_short and not draft_tokens and not prompt.params.prompt_logprobs:
+    if short_job.suits(model, len(prompt.tokens), prompt.params, draft_tokens):
         engine = short_job.ShortJobEngine(model, length, cached_experts)
     else:
         engine = engine_for(model, 1, length, draft_tokens, cached_experts=cached_experts)

@@ -18,6 +18,7 @@ from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jaxtyping import Array, Float, Float32, Int, PyTree
 
+from dsv4_jax.ops import varying
 from dsv4_jax.ops.moe import Experts, Hidden
 from dsv4_jax.ops.routing import Routing
 from dsv4_jax.parallel import collectives
@@ -159,8 +160,8 @@ class _Saved(NamedTuple):
     x: Hidden
     routing: Routing
     stacks: Stacks
-    trained: list[Array | None]
-    """The leaves of `stacks`, with None for those that need no gradient."""
+    trained: varying.Varying
+    """Of `stacks`."""
 
 
 class _Gradients(NamedTuple):
@@ -171,7 +172,7 @@ class _Gradients(NamedTuple):
 
 def _forward(exchange: _Exchange, *primals: PyTree) -> tuple[Float32[Array, "t d"], _Saved]:
     x, routing, stacks = custom_vjp_primal_tree_values(primals)
-    trained = [leaf.value if leaf.perturbed else None for leaf in jax.tree.leaves(primals[2])]
+    trained = varying.perturbed(primals[2])
     return _rounds(exchange, x, routing, stacks), _Saved(x, routing, stacks, trained)
 
 
@@ -179,12 +180,10 @@ def _backward(exchange: _Exchange, saved: _Saved, d_y: Float32[Array, "t d"]) ->
     x, routing, stacks, trained = saved
     axes = exchange.axes
     k = routing.experts.shape[1]
-    leaves, structure = jax.tree.flatten(stacks)
     d_y = d_y.astype(x.dtype)  # As the op does first of all.
 
     def run(experts: Int[Array, "n 1"], tokens: Hidden, weights: Float32[Array, "n 1"], trained: list[Any]) -> Array:
-        merged = [leaf if variable is None else variable for variable, leaf in zip(trained, leaves, strict=True)]
-        return exchange.op(tokens, Routing(experts, weights), *structure.unflatten(merged)).astype(x.dtype)
+        return exchange.op(tokens, Routing(experts, weights), *varying.merged(stacks, trained)).astype(x.dtype)
 
     with exchange.on_mesh():
         schedule = Schedule.of(routing.experts, exchange.local_experts, axes)
@@ -213,7 +212,7 @@ def _backward(exchange: _Exchange, saved: _Saved, d_y: Float32[Array, "t d"]) ->
     d_x = _sum_by_token(total.tokens, k).astype(x.dtype)
     d_routing = routing._replace(experts=None, weights=total.routing_weights.reshape(-1, k))
     d_trained = jax.tree.map(lambda gradient, weight: gradient.astype(weight.dtype), total.trained, trained)
-    return d_x, d_routing, structure.unflatten(d_trained)
+    return d_x, d_routing, jax.tree.structure(stacks).unflatten(d_trained)
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

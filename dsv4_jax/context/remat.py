@@ -11,6 +11,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from dsv4_jax.ops import varying
+
 type Remat = bool | Literal["host"]
 """Whether the backward pass computes each block again. With "host", the blocks' inputs wait for it in host memory."""
 CHOICES = (False, True, "host")
@@ -64,10 +66,10 @@ def _with_prompt_offload(function: Callable[[list[Any]], Any], leaves: list[Any]
 
 
 def _forward(function: Callable[[list[Any]], Any], primals: list[CustomVJPPrimal]) -> tuple[Any, Any]:
-    def of_variables(variables: list[Any]) -> Any:
-        return function([each.value if x is None else x for x, each in zip(variables, primals, strict=True)])
+    def of_variables(variables: varying.Varying) -> Any:
+        return function(varying.merged([each.value for each in primals], variables))
 
-    results, pull_back = jax.vjp(of_variables, [each.value if each.perturbed else None for each in primals])
+    results, pull_back = jax.vjp(of_variables, varying.perturbed(primals))
     kept, structure = jax.tree.flatten(pull_back)
     on_host = {i: x for i, x in enumerate(kept) if jax.typeof(x).memory_space == jax.memory.Space.Host}
     results, on_host = lax.optimization_barrier((results, on_host))

@@ -12,6 +12,7 @@ import numpy as np
 from dsv4_jax import _device
 from dsv4_jax.inference import shapes, step
 from dsv4_jax.inference.engine import Engine
+from dsv4_jax.inference.params import RequestParams
 from dsv4_jax.inference.plan import MAX_BURST, Plan, Row
 from dsv4_jax.inference.results import StepResults
 from dsv4_jax.inference.runner import ModelRunner
@@ -30,6 +31,13 @@ _QUICK_ON_CPU = {
     "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,  # Each part is linked again when the program is read.
 }
 cpu_program = step.jit_step(compiler_options=_QUICK_ON_CPU)
+
+
+def suits(model: Model, prompt_length: int, params: RequestParams, draft_tokens: int) -> bool:
+    """Returns whether `ShortJobEngine` can serve a request, and would be quicker than `Engine`."""
+    if model.spec.batch_invariant:  # Leaving out some of XLA's passes changes bits.
+        return False
+    return prompt_length <= MAX_PROMPT_TOKENS and not draft_tokens and not params.prompt_logprobs
 
 
 class _DecodeOnlyRunner(ModelRunner):
@@ -74,7 +82,7 @@ class _DecodeOnlyRunner(ModelRunner):
 
 
 class ShortJobEngine(Engine):
-    """An engine for one request, with no drafts and no `prompt_logprobs`.
+    """An engine for one request that it `suits`.
 
     Args:
         model: The model.

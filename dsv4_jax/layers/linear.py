@@ -35,10 +35,6 @@ class Adapter(Module):
         self.b = nnx.Param(b)
         self.gain = gain
 
-    def __call__(self, x: Float[Array, "... groups in"]) -> Float32[Array, "... out"]:
-        """The term gain · x (b a)ᵀ. Each group of inputs has its own run of the rows of b."""
-        return self.weights.term(x)
-
     @property
     def weights(self) -> lora.LowRank:
         """The adapter as the ops take it."""
@@ -78,8 +74,7 @@ class Dense(Adaptable):
     def __call__(self, x: Float[Array, "... in"]) -> Float32[Array, "... out"]:
         if self.batch_invariant:
             return invariant_linear.dense(x, self.weight[...], self._adapter, self.backend)
-        y = linear.dense(x, self.weight[...], self.backend)
-        return y if self.lora is None else lora.add_term(y, self.lora(x[..., None, :]))
+        return lora.adapted_dense(x, self.weight[...], self._adapter, self.backend)
 
 
 class Linear(Adaptable):
@@ -131,9 +126,7 @@ class Linear(Adaptable):
         inputs = self.spec.numerics.inputs
         if self.spec.batch_invariant:
             return invariant_linear.quantized(x, self._invariant_weights, inputs, self.spec.backend)
-        if self.lora is None:
-            return linear.linear(x, self.matrix, inputs, self.spec.backend)
-        return lora.adapted_linear(x, self.matrix, self.lora.weights, inputs, self.spec.backend)
+        return lora.adapted_linear(x, self.matrix, self._adapter, inputs, self.spec.backend)
 
     def grouped(self, x: Float[Array, "t groups in"]) -> Float[Array, "t out"]:
         """Sends each group of inputs through its own run of W's rows, as the grouped output projection does.
@@ -142,9 +135,7 @@ class Linear(Adaptable):
         """
         if self.spec.batch_invariant:
             return invariant_linear.grouped(x, self._invariant_weights, self.spec.backend)
-        if self.lora is None:
-            return linear.grouped_linear(x, self.matrix, self.spec.backend)
-        return lora.adapted_grouped_linear(x, self.matrix, self.lora.weights, self.spec.backend)
+        return lora.adapted_grouped_linear(x, self.matrix, self._adapter, self.spec.backend)
 
     @property
     def is_packed(self) -> bool:

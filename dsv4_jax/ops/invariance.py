@@ -20,6 +20,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float32, PyTree
 
+from dsv4_jax.ops import varying
 from pallas_kernels import target
 
 type Function = Callable[..., Any]
@@ -102,11 +103,7 @@ def with_gradient_of(ordinary: Function, invariant: Function, *args: PyTree) -> 
 
 @functools.partial(with_gradient_of.defjvp, symbolic_zeros=True)
 def _jvp(ordinary: Function, invariant: Function, args: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> Any:
-    leaves, structure = jax.tree.flatten(args)
-    varying = {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
-
-    def of_varying(values: dict[int, Array]) -> Any:
-        return ordinary(*structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
-
-    _, tangent = jax.jvp(of_varying, ({i: leaves[i] for i in varying},), (varying,))
+    d_variables = [None if isinstance(leaf, SymbolicZero) else leaf for leaf in jax.tree.leaves(tangents)]
+    variables = [None if d is None else leaf for leaf, d in zip(jax.tree.leaves(args), d_variables, strict=True)]
+    _, tangent = jax.jvp(lambda variables: ordinary(*varying.merged(args, variables)), (variables,), (d_variables,))
     return with_gradient_of(ordinary, invariant, *args), tangent

@@ -130,8 +130,6 @@ def quantized(x: Float[Array, "... in"], weights: Weights, inputs: Format | None
     """Returns `linear.linear`, with any adapter's term."""
 
     def ordinary(x: Array, weights: Weights) -> Array:
-        if weights.adapter is None:
-            return linear.linear(x, weights.matrix, inputs, backend)
         return lora.adapted_linear(x, weights.matrix, weights.adapter, inputs, backend)
 
     def invariant(x: Array, weights: Weights) -> Array:
@@ -144,8 +142,6 @@ def grouped(x: Groups, weights: Weights, backend: str) -> Float[Array, "t out"]:
     """Returns `linear.grouped_linear`, with any adapter's term."""
 
     def ordinary(x: Groups, weights: Weights) -> Array:
-        if weights.adapter is None:
-            return linear.grouped_linear(x, weights.matrix, backend)
         return lora.adapted_grouped_linear(x, weights.matrix, weights.adapter, backend)
 
     return with_gradient_of(ordinary, functools.partial(_forward, inputs=None, backend=backend), x, weights)
@@ -154,13 +150,9 @@ def grouped(x: Groups, weights: Weights, backend: str) -> Float[Array, "t out"]:
 def dense(x: Float[Array, "... in"], matrix: Array, adapter: LowRank | None, backend: str) -> Float32[Array, "... out"]:
     """Returns `linear.dense`, with any adapter's term."""
 
-    def ordinary(x: Array, matrix: Array, adapter: LowRank | None) -> Array:
-        y = linear.dense(x, matrix, backend)
-        return y if adapter is None else lora.add_term(y, adapter.term(x[..., None, :]))
-
     def invariant(x: Array, matrix: Array, adapter: LowRank | None) -> Array:
         flat = x.reshape(-1, 1, x.shape[-1])
         y = _with_term(_product(flat, matrix, jnp.float32, backend), flat, adapter, backend)
         return y.reshape(*x.shape[:-1], -1)
 
-    return with_gradient_of(ordinary, invariant, x, matrix, adapter)
+    return with_gradient_of(functools.partial(lora.adapted_dense, backend=backend), invariant, x, matrix, adapter)

@@ -107,9 +107,11 @@ def _is_long_and_packed(x: Groups, weight: Weight, adapter: LowRank, backend: st
 
 
 def adapted_linear(
-    x: Float[Array, "... in"], weight: Weight, adapter: LowRank, inputs: Format | None, backend: str
+    x: Float[Array, "... in"], weight: Weight, adapter: LowRank | None, inputs: Format | None, backend: str
 ) -> Float[Array, "... out"]:
-    """Returns `linear.linear` of the other arguments, with the adapter's term."""
+    """Returns `linear.linear` of the other arguments, with any adapter's term."""
+    if adapter is None:
+        return linear.linear(x, weight, inputs, backend)
     one_group = x[..., None, :]
     if not _is_long_and_packed(one_group, weight, adapter, backend):
         return golden(one_group, weight, adapter, inputs, backend)
@@ -124,9 +126,11 @@ def adapted_linear(
 
 
 def adapted_grouped_linear(
-    x: Float[Array, "t groups in"], weight: Weight, adapter: LowRank, backend: str
+    x: Float[Array, "t groups in"], weight: Weight, adapter: LowRank | None, backend: str
 ) -> Float[Array, "t out"]:
-    """Returns `linear.grouped_linear` of the other arguments, with the adapter's term."""
+    """Returns `linear.grouped_linear` of the other arguments, with any adapter's term."""
+    if adapter is None:
+        return linear.grouped_linear(x, weight, backend)
 
     def forward(x: Groups, weight: Weight, adapter: LowRank) -> Array:
         return add_term(linear.grouped_linear(x, weight, backend), adapter.term(x))
@@ -134,3 +138,11 @@ def adapted_grouped_linear(
     if _is_long_and_packed(x, weight, adapter, backend):
         return _with_merged_gradient(forward, x, weight, adapter)
     return forward(x, weight, adapter)
+
+
+def adapted_dense(
+    x: Float[Array, "... in"], weight: Float[Array, "out in"], adapter: LowRank | None, backend: str
+) -> Float32[Array, "... out"]:
+    """Returns `linear.dense` of the other arguments, with any adapter's term."""
+    y = linear.dense(x, weight, backend)
+    return y if adapter is None else add_term(y, adapter.term(x[..., None, :]))

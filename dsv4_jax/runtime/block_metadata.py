@@ -45,7 +45,7 @@ def cached_blocks(config: Config, requests: Requests) -> AttentionMetadata:
     # In the ring's spare slots the block's rows lie past the request's length, where they count for nothing later.
     ring_slots = ring_starts + positions % size if config.dspark_block_size <= SPARE else None
     if shift := requests.rope_shift:
-        positions = jnp.maximum(positions + jnp.where(positions >= shift.start[:, None], shift.offset[:, None], 0), 0)
+        positions = shift.applied(positions, request=jnp.arange(len(positions))[:, None])
     return _blocks(config, context_lens, requests.query_lens > 0, context_rows, positions, ring_slots)
 
 

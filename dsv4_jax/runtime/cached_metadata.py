@@ -21,6 +21,10 @@ class RopeShift(NamedTuple):
     offset: Int[Array, " b"]
     start: Int[Array, " b"]
 
+    def applied(self, positions: Int[Array, "..."], request: Int[Array, "..."]) -> Int[Array, "..."]:
+        """Returns the positions that RoPE takes, given which request each token is of."""
+        return jnp.maximum(positions + jnp.where(positions >= self.start[request], self.offset[request], 0), 0)
+
 
 class Requests(NamedTuple):
     """What a run adds to each of its requests."""
@@ -113,9 +117,7 @@ def _metadata(config: Config, requests: Requests, layout: _Layout) -> AttentionM
 def _rope_positions(positions: Int[Array, " t"], requests: Requests, layout: _Layout) -> Int[Array, " t"]:
     if requests.rope_shift is None:
         return positions
-    offset = requests.rope_shift.offset[layout.request_of_token]
-    start = requests.rope_shift.start[layout.request_of_token]
-    return jnp.maximum(positions + jnp.where(positions >= start, offset, 0), 0)
+    return requests.rope_shift.applied(positions, layout.request_of_token)
 
 
 def _ring_slots(span: int, places: TokenPlaces, requests: Requests, layout: _Layout) -> Int[Array, " t"]:

@@ -24,7 +24,6 @@ from dsv4_jax.context.remat import CHOICES, Remat, checkpoint, keep_on_host
 from dsv4_jax.context.taps import Taps
 from dsv4_jax.layers.block import Block
 from dsv4_jax.layers.dspark import Features, features_of
-from dsv4_jax.layers.head import OutputHead
 from dsv4_jax.ops.expert_slots import ExpertSlots
 from dsv4_jax.ops.mhc import Residual, Streams
 from dsv4_jax.parallel import collectives
@@ -33,6 +32,7 @@ from dsv4_jax.runtime.context_sharding import from_zigzag, to_zigzag
 from dsv4_jax.runtime.hooks import LayerHook
 from dsv4_jax.runtime.offload.prefetch import ExpertPrefetcher
 from dsv4_jax.runtime.offload.slots import SlotsByLayer
+from dsv4_jax.runtime.predictions import invariant_streams
 from dsv4_jax.runtime.query_sharding import TokenOrder, shard_queries
 from dsv4_jax.runtime.stack import Stack
 
@@ -135,8 +135,8 @@ def forward(
     features = jnp.concatenate(layer_features, axis=1) if layer_features else None
     if in_zigzag:
         residual, features = from_zigzag(stack.mesh, (residual, features))
-    if stack.output.hc_head.spec.batch_invariant:  # How XLA settles the streams would depend on what reads them.
-        residual = Residual(_settle(stack.mesh, stack.output, residual))
+    if stack.output.hc_head.spec.batch_invariant:
+        residual = Residual(invariant_streams(stack.mesh, stack.output, residual))
     if order is not None:
         residual = Residual(order.undo(residual.settled()))
         features = jax.tree.map(order.undo, features)
@@ -149,14 +149,6 @@ def _dealt_hooks(mesh: Mesh | None, hooks: Sequence[LayerHook | None]) -> list[L
     dealt = to_zigzag(mesh, list({id(hook): hook for hook in hooks}.values()))
     places = list(dict.fromkeys(map(id, hooks)))
     return [dealt[places.index(id(hook))] for hook in hooks]
-
-
-@functools.partial(jax.jit, static_argnames="mesh")
-def _settle(mesh: Mesh | None, output: OutputHead, residual: Residual) -> Streams:
-    def on_device(weights: dict[str, Any], residual: Residual, _: None) -> tuple[Streams, None]:
-        return weights["hc_head"].settle(residual, weights["norm"]), None
-
-    return collectives.per_device(mesh, on_device, {"hc_head": output.hc_head, "norm": output.norm}, residual)[0]
 
 
 class _TokenInputs(NamedTuple):

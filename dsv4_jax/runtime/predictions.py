@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, Int32
 
 from dsv4_jax.layers.head import OutputHead
 from dsv4_jax.layers.linear import Dense
-from dsv4_jax.ops import logprobs
+from dsv4_jax.ops import logprobs, varying
 from dsv4_jax.ops.common import einsum, map_chunks
 from dsv4_jax.ops.logprobs import Logits, Normalizer, Temperature
 from dsv4_jax.ops.mhc import Residual, Streams
@@ -70,12 +70,20 @@ def predict(
     return collectives.per_device(mesh, on_device, {"head": output.head}, (hidden, queries))[0]
 
 
-@functools.partial(jax.jit, static_argnames="mesh")
 def last_hidden(mesh: Mesh | None, output: OutputHead, residual: Residual) -> Hidden:
     """What the head reads."""
+    return _through_hc_head(mesh, "read", output, residual)
 
-    def on_device(weights: dict[str, Any], residual: Residual, _: None) -> tuple[Hidden, None]:
-        return weights["hc_head"].read(residual, weights["norm"]), None
+
+def invariant_streams(mesh: Mesh | None, output: OutputHead, residual: Residual) -> Streams:
+    """`residual.settled()`, with bits that do not depend on what reads them."""
+    return _through_hc_head(mesh, "settle", output, residual)
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "method"))
+def _through_hc_head(mesh: Mesh | None, method: str, output: OutputHead, residual: Residual) -> Array:
+    def on_device(weights: dict[str, Any], residual: Residual, _: None) -> tuple[Array, None]:
+        return getattr(weights["hc_head"], method)(residual, weights["norm"]), None
 
     weights = {"hc_head": output.hc_head, "norm": output.norm}
     return collectives.per_device(mesh, on_device, weights, residual)[0]
@@ -189,13 +197,13 @@ def _differentiable(call: _Call, weights: list[Array], hidden: Hidden, queries: 
 
 class _Saved(NamedTuple):
     arguments: tuple[list[Array], Hidden, Queries]
-    variables: list[Array | None]
-    """The leaves of the arguments, with None for those that need no gradient."""
+    variables: varying.Varying
+    """Of the arguments."""
     results: _Results
 
 
 def _forward(call: _Call, *primals: Any) -> tuple[Predictions, _Saved]:
-    variables = [leaf.value if leaf.perturbed else None for leaf in jax.tree.leaves(primals)]
+    variables = varying.perturbed(primals)
     weights, hidden, queries = custom_vjp_primal_tree_values(primals)
     head = call.head_structure.unflatten(weights)
     is_one_product = type(head) is Dense and head.lora is None
@@ -217,16 +225,13 @@ def _backward(call: _Call, saved: _Saved, cotangents: Predictions) -> tuple[Any,
 
 
 def _recomputed_gradients(call: _Call, saved: _Saved, cotangents: Predictions) -> tuple[Any, ...]:
-    leaves, structure = jax.tree.flatten(saved.arguments)
-
-    def surrogate(variables: list[Array | None]) -> Float32[Array, ""]:
-        merged = [leaf if variable is None else variable for variable, leaf in zip(variables, leaves, strict=True)]
-        weights, hidden, queries = structure.unflatten(merged)
+    def surrogate(variables: varying.Varying) -> Float32[Array, ""]:
+        weights, hidden, queries = varying.merged(saved.arguments, variables)
         of_chunk = functools.partial(_surrogate, call.head_structure.unflatten(weights))
         results = saved.results._replace(slope=None)
         return map_chunks(of_chunk, call.chunk_size, hidden, queries, results, cotangents).sum()
 
-    return structure.unflatten(jax.grad(surrogate)(saved.variables))
+    return jax.tree.structure(saved.arguments).unflatten(jax.grad(surrogate)(saved.variables))
 
 
 def _surrogate(

@@ -18,7 +18,7 @@ from dsv4_jax.ops import invariance, logprobs
 from pallas_kernels import target
 from tests.helpers import arrays, error, random_tokens, worst_error
 from tests.inference import engines
-from tests.model.test_oracle_logits import check as check_against_oracle
+from tests.model import test_oracle_logits as oracle
 from tests.training import small
 
 EVERY_LAYER = dataclasses.replace(engines.CONFIG, num_hash_layers=1)
@@ -141,6 +141,18 @@ def test_offloading_changes_no_bit():
 
 
 @pytest.mark.slow
+def test_dspark_drafts_change_no_bit_with_all_experts_in_host_memory():
+    config = dataclasses.replace(small.CONFIG, dspark=True, dspark_markov_rank=16)
+    offloaded = model_of(config, offload=len(config.compress_ratios))
+    engine = dsv4.Engine(offloaded, max_requests=1, max_len=128, draft_tokens=4, verify_cost=0)
+    request = engine.submit(small.TOKENS[1, :30], 18, 1.0, seed=0, stop_tokens=())
+    engine.run()
+    assert engine.stats.accepted > 0
+    want = dsv4.logprobs(model_of(config), [[*request.prompt, *request.tokens]] * 2)[0, 30:]
+    np.testing.assert_array_equal(np.float32(request.logprobs), want)
+
+
+@pytest.mark.slow
 def test_the_step_with_options_has_the_same_bits():
     engine = dsv4.Engine(model_of(), max_requests=1, max_len=128)
     request = engine.submit(small.TOKENS[1, :30], 18, 0.7, seed=0, stop_tokens=(), prompt_logprobs=True, top_logprobs=2)
@@ -200,7 +212,25 @@ def test_the_gradients_are_the_ordinary_ones():
 @pytest.mark.usefixtures("optimized")
 def test_the_oracle(folder, case, mode, backend):
     model = dsv4.load(folder(case), mode, backend, batch_invariant=True)
-    check_against_oracle(case, mode, model(arrays(f"{case}/expected")["tokens"]))
+    oracle.check(case, mode, model(arrays(f"{case}/expected")["tokens"]))
+
+
+@pytest.mark.parametrize(
+    ("case", "mode", "backend"),
+    [
+        pytest.param("tiny", "exact", "auto", marks=pytest.mark.slow),
+        pytest.param("wide", "release", "pallas", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.usefixtures("optimized")
+def test_the_oracles_decode(folder, case, mode, backend):
+    oracle.check_prefill_and_decode(case, mode, dsv4.load(folder(case), mode, backend, batch_invariant=True))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
+def test_the_oracles_gradients(folder):
+    oracle.check_gradients(dsv4.load(folder("tiny"), "exact", batch_invariant=True), prefix="", ahead=1)
 
 
 @pytest.mark.gpu

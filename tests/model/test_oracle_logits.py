@@ -41,7 +41,11 @@ def test_mtp(loaded, case, mode, backend):
 
 @cases
 def test_prefill_and_decode(loaded, case, mode, backend):
-    model, data = loaded(case, mode, backend), arrays(f"{case}/expected")
+    check_prefill_and_decode(case, mode, loaded(case, mode, backend))
+
+
+def check_prefill_and_decode(case, mode, model):
+    data = arrays(f"{case}/expected")
     tokens, prompt, total = data["tokens"], int(data["prompt_len"]), int(data["total_len"])
     logits, cache = model.extend(tokens[:, :prompt], dsv4.init_cache(model, len(tokens), total))
     steps = [logits]
@@ -53,6 +57,10 @@ def test_prefill_and_decode(loaded, case, mode, backend):
 
 @pytest.mark.parametrize(("prefix", "ahead"), [("", 1), ("mtp_", 2)])
 def test_gradients(exact, prefix, ahead):
+    check_gradients(exact, prefix, ahead)
+
+
+def check_gradients(exact, prefix, ahead):
     data, want = arrays("tiny/expected"), arrays("tiny/grads")
     length, tokens = int(data["prompt_len"]), data["tokens"]
 
