@@ -59,6 +59,8 @@ class Sizes:
     """What a token adds to the time of a step, as a share of that of a step with none. 0 verifies every draft."""
     cached_rows: int = 0
     """The most rows of a step without prompts whose experts all find room in the cache of hot experts."""
+    only_greedy: bool = False
+    """Whether a step may take every temperature for 0, and so compiles sooner."""
 
     @property
     def all_requests(self) -> int:

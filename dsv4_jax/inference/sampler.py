@@ -49,6 +49,8 @@ def sample_next_tokens(model: Model, sizes: Sizes, batch: StepBatch, streams: St
     logits = backbone_stack(model).output.logits(streams)
     invariant = model.spec.batch_invariant
     if batch.options is None or state.penalties is None:
+        if sizes.only_greedy:
+            return _on_whole_vocabulary(sample, logits, params.keys, None, None, invariant)
         return _on_whole_vocabulary(sample_as_needed, logits, params, invariant)
 
     options = jax.tree.map(lambda field: field[places.row], batch.options)

@@ -3,6 +3,7 @@
 The prompt runs token by token through the decode step, so there is no prefill step to compile.
 """
 
+import dataclasses
 import os
 from typing import Any
 
@@ -23,9 +24,17 @@ from dsv4_jax.parallel.homes import send_home
 MAX_PROMPT_TOKENS = 64
 """Decoding so many tokens takes less time than compiling a prefill step."""
 
-# On a CPU, XLA compiles each fusion by itself. These passes add fusions, and make a step of one token no faster.
+# On a CPU, XLA compiles each fusion by itself. These passes add fusions or take long, and make a step of one token no
+# faster.
+_NEEDLESS_PASSES = (
+    "reshape-mover",
+    "simplify-while-loops",
+    "tree_reduction_rewriter",
+    "while-loop-constant-sinking",
+    "while-loop-invariant-code-motion",
+)
 _QUICK_ON_CPU = {
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion,while-loop-constant-sinking",
+    "xla_disable_hlo_passes": ",".join(_NEEDLESS_PASSES),
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,  # Each part is linked again when the program is read.
@@ -48,6 +57,11 @@ class _DecodeOnlyRunner(ModelRunner):
 
     def _program_for(self, plan: Plan) -> jax.stages.Wrapped:
         return cpu_program if _device.default_device().platform == "cpu" else super()._program_for(plan)
+
+    def _arguments(self, plan: Plan) -> tuple[Any, ...]:
+        structure, sizes, *arrays = super()._arguments(plan)
+        only_greedy = not Row(*plan.decode.rows.T).temperature.any()
+        return structure, dataclasses.replace(sizes, only_greedy=only_greedy), *arrays
 
     def _run(self, plan: Plan) -> StepResults:
         if plan.prefill is None or plan.tokens is None:
