@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 from jaxtyping import PyTree
 
 from pallas_kernels import target
+from pallas_kernels.mosaic import lowering
 from pallas_kernels.mosaic.types import Allocation, Ref, Scalar
 
 PAIR_AXIS = "pair"
@@ -90,6 +91,7 @@ def launch(
         _name_module(name)
         body(*refs)
 
+    lowering.reuse_across_programs()
     params = plgpu.CompilerParams(
         approx_math=True,
         unsafe_no_auto_barriers=True,
