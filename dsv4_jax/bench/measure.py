@@ -55,33 +55,40 @@ class Workload(NamedTuple):
     wall: bool = False
     """Whether it is timed by the clock, with the launches and the gaps between kernels."""
 
+    def jitted(self, backend: str) -> Callable[..., PyTree]:
+        """Returns `run` on that backend."""
+        return jax.jit(functools.partial(self.run, backend=backend))
 
-def measure(name: str, workload: Workload, profile: Profiler | None = None) -> Results:
+
+def measure(name: str, workload: Workload) -> Results:
     """Times a workload on the kernels and on the goldens. A kernel that gives a wrong result is not timed.
 
     Args:
         name: The benchmark's, for the error.
         workload: What to run.
-        profile: Also traces a call of the kernels, if given.
 
     Returns:
-        `us`, `xla_us`, `floor_us` and `error`, and any `profile`.
+        `us`, `xla_us`, `floor_us` and `error`.
     """
-    on_kernels = jax.jit(functools.partial(workload.run, backend="pallas"))
-    on_goldens = jax.jit(functools.partial(workload.run, backend="xla"))
+    on_kernels = workload.jitted("pallas")
+    on_goldens = workload.jitted("xla")
     error = workload.error(on_kernels(*workload.args), on_goldens(*workload.args))
     if not error <= workload.tolerance:  # So that NaN fails too.
         raise ValueError(f"{name} is wrong: it is {error:.2g} from its golden, past {workload.tolerance:.2g}")
     time = wall_time if workload.wall else device_time
-    results: Results = {
+    return {
         "us": round(time(on_kernels, *workload.args), 1),
         "xla_us": round(time(on_goldens, *workload.args), 1),
         "floor_us": round(1e6 * workload.floor, 1),
         "error": error,
     }
-    if profile:
-        results["profile"] = profile(lambda: on_kernels(*workload.args))
-    return results
+
+
+def trace(workload: Workload, profile: Profiler) -> dict[str, float]:
+    """Returns the µs of each op in a call of the kernels. After any trace, `device_time` would abort the process."""
+    call = functools.partial(workload.jitted("pallas"), *workload.args)
+    jax.block_until_ready(call())
+    return profile(call)
 
 
 def seconds_of_calls(call: Callable[[], object], count: int) -> list[float]:

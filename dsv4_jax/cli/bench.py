@@ -14,7 +14,7 @@ import dsv4_jax as dsv4
 from dsv4_jax import _checks, _device
 from dsv4_jax.bench import profile as profiles
 from dsv4_jax.bench import startup
-from dsv4_jax.bench.measure import Profiler, Results, measure
+from dsv4_jax.bench.measure import Profiler, Results, measure, trace
 from dsv4_jax.bench.workloads import COMMAND_BENCHMARKS, MODEL_BENCHMARKS, WORKLOADS
 from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.cli import options
@@ -62,10 +62,12 @@ def bench(
     if profile is not None:
         profile.mkdir(parents=True, exist_ok=True)
 
+    # All kernels are timed before the first trace.
+    timed = {name: measure(name, WORKLOADS[name]()) for name in names if name in WORKLOADS}
     results = {}
     for name in names:
         profiler = None if profile is None else functools.partial(profiles.write, profile, name)
-        results[name] = _run(name, models, profiler)
+        results[name] = timed.get(name, {}) | _run(name, models, profiler)
         if approximate:
             results[name]["approximate"] = True
     if as_json:
@@ -118,12 +120,13 @@ class _Models:
 
 
 def _run(name: str, models: _Models, profiler: Profiler | None) -> Results:
+    """Runs a benchmark; or for one of a kernel, which has been timed, takes any profile."""
     if name in COMMAND_BENCHMARKS:
         models.free()
         return startup.command(*COMMAND_BENCHMARKS[name])
     if name in WORKLOADS:
         models.free()
-        return measure(name, WORKLOADS[name](), profiler)
+        return {"profile": trace(WORKLOADS[name](), profiler)} if profiler else {}
     benchmark = MODEL_BENCHMARKS[name]
     if benchmark.makes_its_own_model:
         models.free()

@@ -258,11 +258,12 @@ def test_a_wrong_kernel_is_not_timed():
 
 
 @pytest.mark.gpu
-def test_bench(run):
-    code, out, _ = run("bench", "attention_prefill", "--json")
+def test_bench(run, tmp_path):
+    code, out, _ = run("bench", "linear_decode", "attention_prefill", "--json", "--profile", tmp_path)
     result = json.loads(out)["results"]["attention_prefill"]
     assert code == 0
     assert result["floor_us"] < result["us"] < result["xla_us"]
+    assert result["profile"]["attention"] > result["floor_us"]
 
 
 @pytest.mark.parametrize(

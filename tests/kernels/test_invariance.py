@@ -99,9 +99,10 @@ def linear_case(rank, *sizes):
 
 
 def linear(x, weights):
+    """Without the ops' rule of differentiation, inside which `twice` cannot poison a kernel's results."""
     if x.ndim == 3:
-        return invariant_linear.grouped(x, weights, "pallas")
-    return invariant_linear.quantized(x, weights, FP8_ACTIVATIONS, "pallas")
+        return invariant_linear._forward(x, weights, None, "pallas")
+    return invariant_linear._forward(x[:, None], weights, FP8_ACTIVATIONS, "pallas")
 
 
 def check_linear(got, x, weights):
