@@ -9,6 +9,6 @@ CUBLAS_FIRST_CHOICE: dict[str, Any] = {
 """For each product XLA would compile and time dozens of kernels. With many tokens, cuBLAS's first choice is as fast."""
 
 # `copy_fusion` makes the zeros that all layers' gradients start from in one kernel, and they then wait for their layer:
-# 27 GB for a million tokens of Flash on 32 GPUs. The time of `multi_output_fusion` grows far faster than the depth.
+# 29 GB for a million tokens of Flash on 32 GPUs. The time of `multi_output_fusion` grows far faster than the depth.
 FOR_TRAINING = CUBLAS_FIRST_CHOICE | {"xla_disable_hlo_passes": "copy_fusion,multi_output_fusion"}
 """For a whole training step."""
