@@ -43,6 +43,7 @@ def test_a_whole_model_with_experts_on_the_host(monkeypatch):
     assert trained["cross_entropy"][-1] < trained["cross_entropy"][0]
 
 
+@pytest.mark.long
 def test_an_iteration_of_rl_compiles_only_once_and_samples_from_what_it_trained():
     results = post_training.rl_iteration(small.model(mtp=False), groups=1, group_size=2, length=48, iterations=3)
     assert results["compilations"] == 0

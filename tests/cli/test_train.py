@@ -214,6 +214,7 @@ def test_a_table_with_its_own_columns_gives_the_same_run(run, inputs, trained, t
     assert_same_run(tmp_path / "run", trained)
 
 
+@pytest.mark.long
 def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
     base = shutil.copytree(STORED / "base", tmp_path / "base")
     out = tmp_path / "run"

@@ -51,6 +51,7 @@ def test_padding_changes_nothing(exact, pads, pad):
     assert_same_logits(logits[span], alone(exact, sequence))
 
 
+@pytest.mark.long
 def test_packed_sequences_are_apart(exact):
     sequences = [random_tokens(n, seed=n) for n in (5, 9, 130, 141)]
     tokens, ids, spans = lay_out(*sequences[:3], 2, sequences[3])

@@ -81,6 +81,7 @@ def assert_pending_drafts_are_those_of_one_pass(engine, model, greedy_requests):
     return len(decoding)
 
 
+@pytest.mark.long
 def test_the_drafts_are_those_of_one_pass_through_prefixes_bursts_and_new_weights():
     engine, stem = engine_of(), random_tokens(256)
     prompts = [stem[:3], stem[:200], stem, np.append(stem, [3, 4]), random_tokens(300, seed=1)]
@@ -94,6 +95,7 @@ def test_the_drafts_are_those_of_one_pass_through_prefixes_bursts_and_new_weight
     assert checked > 50 and engine.stats.reused_tokens and engine.stats.evictions
 
 
+@pytest.mark.long
 def test_whatever_is_drafted_and_verified_each_request_gets_what_plain_sampling_gives():
     traffic = random_traffic(engine_of(), 0, 28)
     unshifted = {request: settings for request, settings in traffic.items() if not settings["rope_offset"]}
@@ -106,6 +108,7 @@ def test_whatever_is_drafted_and_verified_each_request_gets_what_plain_sampling_
             assert token == np.argmax(want + noise[index])
 
 
+@pytest.mark.long
 def test_drafts_get_the_noise_of_their_places_and_fewer_are_verified_in_a_large_batch():
     """At this temperature the noise alone decides, so every draft that is verified is right."""
 
@@ -121,6 +124,7 @@ def test_drafts_get_the_noise_of_their_places_and_fewer_are_verified_in_a_large_
     assert 1 < drafts_a_step(16) < DRAFTS - 1
 
 
+@pytest.mark.long
 def test_the_rope_offset_reaches_the_context_and_the_block():
     """RoPE is relative, so an offset from the first token on changes nothing unless a part misses it."""
     prompt = random_tokens(40)

@@ -30,6 +30,7 @@ def _shared_engine(monkeypatch, optimized):
 
 @pytest.mark.usefixtures("_shared_engine")
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 0.2, "logit_bias": {9: 1}}])
+@pytest.mark.long
 def test_greedy_tokens_are_the_forward_passes_best(options):
     for prompt, new in zip(PROMPTS, dsv4.generate(model_of(), PROMPTS, max_new_tokens=9, **options), strict=True):
         logits = logits_of(SimpleNamespace(prompt=prompt, tokens=new), model_of())

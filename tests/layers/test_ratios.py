@@ -75,6 +75,7 @@ def test_an_engine_decodes_what_the_whole_sequence_predicts():
     assert new == logits[119:-1].argmax(axis=1).tolist()
 
 
+@pytest.mark.long
 def test_both_compressors_train():
     state = dsv4.TrainState.create(model(), dsv4.Recipe(steps=10, learning_rate=1e-2, warmup=0, weight_decay=0))
     losses = []
@@ -86,6 +87,7 @@ def test_both_compressors_train():
         assert error(after.attn.compressor.ape[...], before.attn.compressor.ape[...]) > 1e-3
 
 
+@pytest.mark.long
 def test_an_indexer_at_another_ratio_shares_picks_only_with_its_own_kind(monkeypatch):
     released = layer_spec.attention_spec
     monkeypatch.setattr(layer_spec, "attention_spec", lambda ratio: dataclasses.replace(released(4), ratio=ratio))

@@ -104,11 +104,13 @@ def trained(count, jitted, config):
 
 @pytest.mark.parametrize("jitted", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("config", [CONFIG, pytest.param(small.CONFIG, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_training_is_the_same_and_leaves_the_experts_where_they_are(jitted, config):
     for got, want in zip(trained(2, jitted, config), trained(0, True, config), strict=True):
         assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
 
 
+@pytest.mark.long
 def test_a_loss_of_ones_own_is_the_same_with_an_offloaded_reference():
     def loss_fn(model, base, tokens):
         logprobs = dsv4.token_stats(model, tokens, indexer_loss=True).logprobs  # Its layers compile as `loss`'s do.

@@ -41,6 +41,7 @@ def kernel(state):
     return np.asarray(state.model.value.kernel[...])[:, 0]
 
 
+@pytest.mark.long
 def test_the_language_loss_from_token_stats_takes_the_step_that_train_step_does():
     def loss_fn(model, tokens, segment_ids, mask):
         stats = dsv4.token_stats(model, tokens, segment_ids, indexer_loss=True, remat=False)
