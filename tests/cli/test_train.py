@@ -26,6 +26,8 @@ from dsv4_jax.training.run.folder import RunFolder
 from tests.release.commands import OPTIONS, STORED
 from tests.training.small import assert_curves_show_the_log, command, curves, log
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def trained(run, inputs):
@@ -214,7 +216,6 @@ def test_a_table_with_its_own_columns_gives_the_same_run(run, inputs, trained, t
     assert_same_run(tmp_path / "run", trained)
 
 
-@pytest.mark.long
 def test_lora_exports_merges_and_packs_and_knows_its_base(run, tmp_path):
     base = shutil.copytree(STORED / "base", tmp_path / "base")
     out = tmp_path / "run"

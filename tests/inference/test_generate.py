@@ -14,6 +14,8 @@ from tests.helpers import random_tokens
 from tests.inference.engines import engine_of, logits_of, model_of, scripted
 from tests.inference.reference import distribution
 
+pytestmark = pytest.mark.long
+
 PROMPTS = [random_tokens(n, seed=n).tolist() for n in (1, 40, 7)]
 
 
@@ -30,7 +32,6 @@ def _shared_engine(monkeypatch, optimized):
 
 @pytest.mark.usefixtures("_shared_engine")
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 0.2, "logit_bias": {9: 1}}])
-@pytest.mark.long
 def test_greedy_tokens_are_the_forward_passes_best(options):
     for prompt, new in zip(PROMPTS, dsv4.generate(model_of(), PROMPTS, max_new_tokens=9, **options), strict=True):
         logits = logits_of(SimpleNamespace(prompt=prompt, tokens=new), model_of())
