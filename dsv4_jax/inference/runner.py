@@ -220,7 +220,7 @@ def choose_num_pages(model: Model, sizes: Sizes, cache_tokens: int | None, cache
 
     if cache_tokens is None:
         num_offloaded = sum(map(placement.is_offloaded, (*model.layers, *model.mtp)))
-        in_flight_bytes = min(num_offloaded, placement.LAYERS_IN_FLIGHT) * placement.layer_bytes(model.config)
+        in_flight_bytes = placement.in_flight_bytes(model.config, num_offloaded)
         budget = max((_device.free_memory() - slot_bytes - in_flight_bytes) // 2 - ring_bytes, 1)
         # A model without compressed layers has pages of no size.
         affordable = min_over_processes(min(budget // max(page_bytes, 1), 2**30), model.spec.mesh)

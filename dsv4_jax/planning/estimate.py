@@ -46,7 +46,7 @@ def estimate(job: Job, shapes: Shapes | None = None) -> dict[str, int]:
         parts["optimizer"] = shapes.masters.bytes_per_device(job.axes) + shapes.optimizer.bytes_per_device(job.axes)
         parts["step"] = _activation_bytes(job) + _gradient_bytes(job, shapes)
     parts["weights"] -= host_bytes(job)
-    parts["step"] += min(job.offload, placement.LAYERS_IN_FLIGHT) * placement.layer_bytes(job.config)
+    parts["step"] += placement.in_flight_bytes(job.config, job.offload)
     if job.axes[DATA] > 1:  # That axis splits the weights, so a device gathers one layer at a time.
         parts["step"] += max(layer.bytes_per_device(job.axes | {DATA: 1}) for layer in shapes.layers)
     return parts

@@ -120,7 +120,6 @@ def test_slots_that_cannot_serve_are_refused(monkeypatch):
         dsv4.Engine(offloaded, cached_experts=4)
 
 
-@pytest.mark.usefixtures("optimized")
 def test_the_default_kv_cache_leaves_room_for_the_experts_that_a_prompt_brings(monkeypatch):
     sizes = dsv4.Engine(in_float32(0, small.CONFIG), max_requests=64).runner.sizes
     layer_bytes = 10**9
@@ -134,6 +133,7 @@ def test_the_default_kv_cache_leaves_room_for_the_experts_that_a_prompt_brings(m
     assert pages(2, 2 * layer_bytes + 2 * spare) == pages(0, 2 * spare) < pages(0, 2 * layer_bytes + 2 * spare)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_flash_on_an_h100_hits_nearly_as_often_as_its_hottest_experts_would():
     results = hot_experts.hit_rate(dsv4.Config.preset("flash"))
     rng = np.random.default_rng(1)

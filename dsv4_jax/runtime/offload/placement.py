@@ -74,6 +74,11 @@ def layer_bytes(config: Config) -> int:
     return num_weights // 2 if config.expert_dtype == "fp4" else num_weights
 
 
+def in_flight_bytes(config: Config, num_offloaded: int) -> int:
+    """The room on the device for the experts that a step brings from the host."""
+    return min(num_offloaded, LAYERS_IN_FLIGHT) * layer_bytes(config)
+
+
 def expert_codes(block: Block) -> list[nnx.Variable]:
     """The variables that offloading moves. A user's own `ffn` or `experts` has none."""
     experts = block.routed_experts
