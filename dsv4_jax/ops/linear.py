@@ -115,7 +115,7 @@ def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
     if tokens <= FEW:
         y = gemv.matmul(dequantize(x, jnp.bfloat16), [matrix], quantize_input=True)
     elif isinstance(x, Packed):
-        y = block_scaled.matmul(x.codes, formats.powers(x.scales).T, matrix)
+        y = block_scaled.matmul(x.codes, formats.powers(x.scales).T.astype(jnp.bfloat16), matrix)
     else:
         codes, scales = activations.to_fp8(x)
         y = block_scaled.matmul(codes, scales, matrix)[:tokens]

@@ -9,9 +9,10 @@ Tiling: a persistent block takes tiles of 256 tokens by 128 outputs, or smaller 
 Warps: the last warpgroup is the producer, which fills a ring of steps by TMA. The one or two others are consumers. Each
     takes 64 tokens of the tile, or of both its halves in turn, so that one consumer scales and adds while the tensor
     cores work for the other. Results leave by TMA, through a staging buffer for each consumer.
-Budget: with the largest tile, 224 KiB of shared memory: 128 for the tokens and 64 for the weights of 4 steps, and 32
-    for staging. An adapter takes the place of one step. A consumer has 240 registers a thread, of which 128 hold its
-    two sums and 64 a step's product. The producer has 24. Smaller tiles fill the shared memory with their ring too.
+Budget: with the largest tile, 226 KiB of shared memory: 128 for the tokens, 2 for their scales and 64 for the weights
+    of 4 steps, and 32 for staging. An adapter takes the place of one step. A consumer has 240 registers a thread, of
+    which 128 hold its two sums and 64 a step's product. The producer has 24. Smaller tiles fill the shared memory with
+    their ring too.
 """
 
 import dataclasses
@@ -27,6 +28,7 @@ from jaxtyping import Array, BFloat16, Float32, Shaped
 
 from pallas_kernels import target
 from pallas_kernels.gemm.operands import BLOCK, QuantizedWeights
+from pallas_kernels.gemm.raster import Raster
 from pallas_kernels.mosaic import pipeline, ptx, wgmma
 from pallas_kernels.mosaic.launch import PAIR_AXIS, KernelName, block_index, launch, warpgroup_index
 from pallas_kernels.mosaic.layouts import PER_ROW, WGMMA, by_row, load, swizzled_smem, zeros
@@ -69,7 +71,7 @@ class _Shape(NamedTuple):
         """The length of the ring, which takes the shared memory that staging and an adapter leave."""
         rows = self.tokens + self.outputs
         spare_bytes = _SHARED_BYTES - 2 * self.half * self.outputs - 2 * rows * rank
-        return spare_bytes // (rows * self.depth * BLOCK)
+        return spare_bytes // (self.depth * (rows * BLOCK + 2 * self.tokens))
 
 
 _SHAPES = (
@@ -100,10 +102,11 @@ class _AdapterScratch(NamedTuple):
 
 class _Scratch(NamedTuple):
     x: Ref
+    scales: Ref
     weights: Ref
     staging: Ref
     full: list[Ref]
-    """For each half of the tokens. The first also counts the weights."""
+    """For each half of the tokens. The first also counts the weights, and the scales of both."""
     free: Ref
     adapter: _AdapterScratch | tuple[()]
 
@@ -113,18 +116,11 @@ class _Tile(NamedTuple):
     first_output: Scalar
 
 
-class _Scales(NamedTuple):
-    """What the products over one block of 128 inputs are multiplied by."""
-
-    of_tokens: list[Float32[Array, " 64"]]
-    """For each half."""
-    weight_exponent: Scalar
-
-
 class _Carry(NamedTuple):
     sums: list[Float32[Array, "64 outputs"]]
     """For each half."""
-    scales: list[_Scales]
+    exponents: list[Scalar]
+    """Those of the step's blocks of weights."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,14 +133,14 @@ class _Work:
     blocks: int
     tiles: Scalar
     """How many this block has."""
-    tiles_down: int
+    raster: Raster
     steps: int
     """Of each tile."""
     in_pairs: bool
 
     def tile(self, i: Scalar) -> _Tile:
-        """Returns this block's i-th tile. Neighbouring blocks take the same weights, which they then find in L2."""
-        across, down = div_rem(self.block + i * self.blocks, self.tiles_down)
+        """Returns this block's i-th tile."""
+        down, across = self.raster.place(self.block + i * self.blocks)
         if self.in_pairs:
             across = 2 * across + lax.axis_index(PAIR_AXIS)
         return _Tile(down * self.shape.tokens, across * self.shape.outputs)
@@ -152,7 +148,7 @@ class _Work:
 
 def matmul(
     codes: Shaped[Array, "t in"],
-    scales: Float32[Array, "in/128 t"],
+    scales: BFloat16[Array, "in/128 t"],
     weight: QuantizedWeights,
     adapter: LowRank | None = None,
 ) -> BFloat16[Array, "t out"]:
@@ -160,7 +156,7 @@ def matmul(
 
     Args:
         codes: The activations in FP8, as `activations.to_fp8` gives them.
-        scales: Their scales, transposed.
+        scales: Their scales, transposed. They are powers of two, which bfloat16 holds exactly.
         weight: A stack of one FP8 matrix, whose sides are multiples of 128.
         adapter: A term to add, whose rank is at most `MOST_RANK`.
 
@@ -183,13 +179,14 @@ def matmul(
     tiles_across = out // shape.outputs
     in_pairs = shape.halves == 2 and tiles_across % 2 == 0 and tiles_down * tiles_across > target.multiprocessors()
     cluster_size = 2 if in_pairs else 1
+    raster = Raster.of(tiles_down, tiles_across // cluster_size, bytes_of_tokens=shape.tokens * width)
     tiles = tiles_down * tiles_across // cluster_size
     blocks = min(tiles, target.multiprocessors() // cluster_size)
 
     def body(inputs: _Inputs, result: Ref, smem: _Scratch) -> None:
         block = block_index()
         warpgroup = warpgroup_index()
-        work = _Work(shape, slots, block, blocks, ceil_div(tiles - block, blocks), tiles_down, steps, in_pairs)
+        work = _Work(shape, slots, block, blocks, ceil_div(tiles - block, blocks), raster, steps, in_pairs)
         pl.when(warpgroup == shape.consumers)(lambda: _produce(work, smem, inputs))
         pl.when(warpgroup < shape.consumers)(lambda: _consume(work, smem, warpgroup, inputs, result))
 
@@ -229,9 +226,10 @@ def _allocate(shape: _Shape, slots: int, rank: int, in_pairs: bool) -> _Scratch:
         )
     return _Scratch(
         x=swizzled_smem((slots, shape.halves, shape.half, shape.depth * BLOCK), jnp.float8_e4m3fn),
+        scales=plgpu.SMEM((slots, shape.depth, shape.tokens), jnp.bfloat16),
         weights=swizzled_smem((slots, shape.outputs, shape.depth * BLOCK), jnp.float8_e4m3fn),
         staging=swizzled_smem((shape.consumers, 64, shape.outputs), jnp.bfloat16),
-        full=[plgpu.Barrier(num_arrivals=1 if half else 2, num_barriers=slots) for half in range(shape.halves)],
+        full=[plgpu.Barrier(num_arrivals=1 if half else 3, num_barriers=slots) for half in range(shape.halves)],
         free=free,
         adapter=adapter,
     )
@@ -246,6 +244,8 @@ def _produce(work: _Work, smem: _Scratch, inputs: _Inputs) -> None:
         columns = pl.ds(k * shape.depth * BLOCK, shape.depth * BLOCK)
         weights = inputs.weight.codes.at[0, pl.ds(tile.first_output, shape.outputs), columns]
         plgpu.copy_gmem_to_smem(weights, smem.weights.at[slot], smem.full[0].at[slot])
+        scales = inputs.scales.at[pl.ds(k * shape.depth, shape.depth), pl.ds(tile.first_token, shape.tokens)]
+        plgpu.copy_gmem_to_smem(scales, smem.scales.at[slot], smem.full[0].at[slot])
         for half in range(shape.halves):
             plgpu.copy_gmem_to_smem(
                 inputs.codes.at[pl.ds(tile.first_token + half * shape.half, shape.half), columns],
@@ -288,15 +288,16 @@ def _consume(work: _Work, smem: _Scratch, warpgroup: Scalar, inputs: _Inputs, re
     def tokens_of(half: int, first_token: Index = 0) -> pl.Slice:
         return pl.Slice(first_token + half * shape.half + warpgroup * 64, 64)
 
-    def load_scales(i: Scalar, k: Scalar) -> list[_Scales]:
-        """Scales go straight from global memory to registers, a step ahead of their use."""
+    def load_exponents(i: Scalar, k: Scalar) -> list[Scalar]:
+        """The weights' exponents go straight from global memory to registers, a step ahead of their use."""
         tile = work.tile(jnp.minimum(i, work.tiles - 1))
         exponents = inputs.weight.exponents.at[0, lax.div(tile.first_output, BLOCK)]
-        scales = []
-        for block in (k * shape.depth + j for j in range(shape.depth)):
-            of_tokens = [load(inputs.scales.at[block, tokens_of(half, tile.first_token)], PER_ROW) for half in halves]
-            scales.append(_Scales(of_tokens, exponents[block].astype(jnp.int32)))
-        return scales
+        return [exponents[k * shape.depth + j].astype(jnp.int32) for j in range(shape.depth)]
+
+    def load_factors(slot: Scalar, half: int, exponents: list[Scalar]) -> list[Float32[Array, " 64"]]:
+        """Returns what each of a step's products is multiplied by."""
+        scales = [load(smem.scales.at[slot, j, tokens_of(half)], PER_ROW) for j in range(shape.depth)]
+        return [scale.astype(jnp.float32) * scale_of(e) for scale, e in zip(scales, exponents, strict=True)]
 
     def add_adapter(adapter: _AdapterScratch, half: int, y: Float32[Array, "64 outputs"]) -> Array:
         rounded = lax.optimization_barrier(y.astype(jnp.bfloat16))
@@ -319,32 +320,30 @@ def _consume(work: _Work, smem: _Scratch, warpgroup: Scalar, inputs: _Inputs, re
         destination = result.at[tokens_of(half, tile.first_token), pl.ds(tile.first_output, shape.outputs)]
         plgpu.copy_smem_to_gmem(staging, destination)
 
-    def compute_tile(i: Scalar, first_scales: list[_Scales]) -> list[_Scales]:
+    def compute_tile(i: Scalar, first_exponents: list[Scalar]) -> list[Scalar]:
         def step(k: Scalar, carry: _Carry, is_last: bool = False) -> _Carry:
             slot = lax.rem(i * work.steps + k, work.slots)
-            next_scales = load_scales(i + 1, jnp.int32(0)) if is_last else load_scales(i, k + 1)
+            next_exponents = load_exponents(i + 1, jnp.int32(0)) if is_last else load_exponents(i, k + 1)
             sums = []
             for half in halves:
-                # The optimization barriers pin this half's arithmetic on either side of its own product.
-                factors = [scales.of_tokens[half] * scale_of(scales.weight_exponent) for scales in carry.scales]
-                factors = lax.optimization_barrier(factors)
                 # A wait of its own also keeps ptxas from starting both products at once, which would spill.
                 plgpu.barrier_wait(smem.full[half].at[slot])
                 x = smem.x.at[slot, half, pl.ds(warpgroup * 64, 64)]
+                factors = load_factors(slot, half, carry.exponents)
                 products = wgmma.products([(x.at[:, block], smem.weights.at[slot, :, block]) for block in blocks])
                 if half == halves[-1]:
-                    plgpu.barrier_arrive(smem.free.at[slot])
+                    pipeline.release(smem.free.at[slot])
                 running_sum = carry.sums[half]
                 for product, factor in zip(products, factors, strict=True):
                     running_sum += product * by_row(factor, shape.outputs)
                 sums.append(lax.optimization_barrier(running_sum))
                 if is_last:  # So that the first half leaves while the second is multiplied.
                     write(i, half, sums[half])
-            return _Carry(sums, next_scales)
+            return _Carry(sums, next_exponents)
 
         zero = zeros((64, shape.outputs), WGMMA)
-        carry = lax.fori_loop(0, work.steps - 1, step, _Carry([zero] * shape.halves, first_scales))
-        return step(jnp.int32(work.steps - 1), carry, is_last=True).scales
+        carry = lax.fori_loop(0, work.steps - 1, step, _Carry([zero] * shape.halves, first_exponents))
+        return step(jnp.int32(work.steps - 1), carry, is_last=True).exponents
 
-    lax.fori_loop(0, work.tiles, compute_tile, load_scales(jnp.int32(0), jnp.int32(0)))
+    lax.fori_loop(0, work.tiles, compute_tile, load_exponents(jnp.int32(0), jnp.int32(0)))
     plgpu.wait_smem_to_gmem(0)

@@ -8,9 +8,10 @@ Tiling: a persistent block takes tiles of 128 tokens by 256 outputs, or smaller 
     tokens only those are loaded, and its other rows hold anything.
 Warps: the last warpgroup is the producer, which fills a ring of steps by TMA. The one or two others are consumers, and
     each takes 64 tokens. A consumer keeps one step's wgmma in flight, and frees a slot once the next has been issued.
-    It stores its results straight from its registers, while the producer loads the next tile's first steps.
-Budget: up to 224 KiB of shared memory, all for the ring, which has 3 to 9 slots. A consumer's sum takes up to 128
-    registers a thread, of the 168 that each of three warpgroups has.
+    It stores its results while the producer loads the next tile's first steps: those of a tile of 128 tokens by TMA,
+    through a staging buffer, and others straight from its registers.
+Budget: up to 224 KiB of shared memory: 32 for any staging, and the rest for the ring, which has 3 to 9 slots. A
+    consumer's sum takes up to 128 registers a thread, of the 168 that each of three warpgroups has.
 """
 
 import math
@@ -25,13 +26,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Float
 
 from pallas_kernels import target
+from pallas_kernels.gemm.raster import Raster
 from pallas_kernels.mosaic import pipeline, wgmma
 from pallas_kernels.mosaic.launch import KernelName, block_index, launch, warpgroup_index
 from pallas_kernels.mosaic.layouts import store, swizzled_smem
 from pallas_kernels.mosaic.sizes import ceil_div, div_rem, pad_rows_for_tma, pad_to, round_up
 from pallas_kernels.mosaic.types import Ref, Scalar
 
-_RING_BYTES = 224 * 1024
+_SHARED_BYTES = 224 * 1024
+_STAGED_ROW_BYTES = 256
 
 
 class _Shape(NamedTuple):
@@ -47,8 +50,14 @@ class _Shape(NamedTuple):
         return 64 * self.consumers
 
     @property
+    def is_staged(self) -> bool:
+        """Whether the results leave by TMA, which is faster for a large tile but takes longer to start."""
+        return self.consumers == 2
+
+    @property
     def slots(self) -> int:
-        return min(9, _RING_BYTES // (2 * (self.tokens + self.outputs) * self.depth))
+        ring_bytes = _SHARED_BYTES - (self.tokens * _STAGED_ROW_BYTES if self.is_staged else 0)
+        return min(9, ring_bytes // (2 * (self.tokens + self.outputs) * self.depth))
 
 
 _SHAPES = (
@@ -65,6 +74,7 @@ class _Scratch(NamedTuple):
     weights: Ref
     full: Ref
     free: Ref
+    staging: Ref
 
 
 def matmul(
@@ -90,7 +100,9 @@ def matmul(
     x = pad_rows_for_tma(lax.collapse(pad_to(x, 2, 64), 1), height)
     steps = width // shape.depth
     tiles_down = pl.cdiv(tokens, height)
-    tiles = tiles_down * groups * run_length // shape.outputs
+    raster = Raster.of(tiles_down, run_length // shape.outputs, bytes_of_tokens=2 * shape.tokens * width)
+    tiles_per_group = tiles_down * raster.across
+    tiles = groups * tiles_per_group
     blocks = min(tiles, target.multiprocessors())
 
     def body(x: Ref, weights: Ref, result: Ref, smem: _Scratch) -> None:
@@ -99,9 +111,10 @@ def matmul(
         own_tiles = ceil_div(tiles - block, blocks)
 
         def corner(i: Scalar) -> tuple[Scalar, Scalar]:
-            """Returns a tile's first token and output. Neighbouring blocks take the same weights, and share L2."""
-            across, down = div_rem(block + i * blocks, tiles_down)
-            return down * shape.tokens, across * shape.outputs
+            """Returns a tile's first token and output."""
+            group, number = div_rem(block + i * blocks, tiles_per_group)
+            down, across = raster.place(number)
+            return down * shape.tokens, group * run_length + across * shape.outputs
 
         def load_step(step: Scalar) -> None:
             i, k = div_rem(step, steps)
@@ -134,21 +147,30 @@ def matmul(
             product = pl.run_scoped(accumulate, wgmma.accumulator(shape.outputs))
             plgpu.barrier_arrive(free_before(first_step + steps))
             first_token, first_output = corner(i)
-            place = (pl.ds(first_token + warpgroup * 64, 64), pl.ds(first_output, shape.outputs))
-            store(result, place, product.astype(dtype))
+            rows = pl.Slice(first_token + warpgroup * 64, 64)
+            if shape.is_staged:
+                _store_staged(result, rows, first_output, product, smem.staging.at[warpgroup])
+            else:
+                store(result, (rows, pl.ds(first_output, shape.outputs)), product.astype(dtype))
 
         @pl.when(warpgroup == shape.consumers)
         def _() -> None:
             pl.loop(0, own_tiles * steps)(load_step)
             pipeline.drain(smem.free, shape.slots, own_tiles * steps)
 
-        pl.when(warpgroup < shape.consumers)(lambda: pl.loop(0, own_tiles)(compute_tile))
+        @pl.when(warpgroup < shape.consumers)
+        def _() -> None:
+            pl.loop(0, own_tiles)(compute_tile)
+            if shape.is_staged:
+                plgpu.wait_smem_to_gmem(0)
 
+    staged_columns = _STAGED_ROW_BYTES // jnp.dtype(dtype).itemsize
     scratch = _Scratch(
         x=swizzled_smem((shape.slots, shape.tokens, shape.depth), jnp.bfloat16),
         weights=swizzled_smem((shape.slots, shape.outputs, shape.depth), jnp.bfloat16),
         full=plgpu.Barrier(num_arrivals=2, num_barriers=shape.slots),
         free=plgpu.Barrier(num_arrivals=shape.consumers, num_barriers=shape.slots),
+        staging=swizzled_smem((shape.consumers, 64, staged_columns), dtype) if shape.is_staged else (),
     )
     kernel = launch(
         body,
@@ -160,6 +182,16 @@ def matmul(
     )
     y = kernel(x, lax.collapse(runs, 0, 2))
     return y[:tokens].reshape(tokens, groups, run_length)[:, :, :out].reshape(tokens, -1)
+
+
+def _store_staged(result: Ref, rows: pl.Slice, first_output: Scalar, y: Float[Array, "64 n"], staging: Ref) -> None:
+    """Stores `y` through `staging`, as many columns at a time as that holds."""
+    columns = staging.shape[1]
+    for first in range(0, y.shape[1], columns):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        staging[...] = y[:, first : first + columns].astype(staging.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging, result.at[rows, pl.ds(first_output + first, columns)])
 
 
 def _choose_shape(tokens: int, groups: int, run_length: int) -> _Shape:

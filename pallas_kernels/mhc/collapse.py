@@ -97,8 +97,8 @@ def mix_and_collapse(
                 lambda: run(block, writes_x=False, writes_mix=True),
                 lambda: run(block - tokens, writes_x=True, writes_mix=False),
             )
-        else:
-            run(block, writes_x=True, writes_mix=True)
+        else:  # The last tokens go first, since the first pass has left them in the L2 cache.
+            run(tokens - 1 - block, writes_x=True, writes_mix=True)
 
     kernel = launch(
         body,

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16, Float32, Shaped
+from jaxtyping import Array, BFloat16, Shaped
 
 from pallas_kernels.mosaic.launch import KernelName, block_index, launch
 from pallas_kernels.mosaic.layouts import load, store
@@ -20,15 +20,15 @@ from pallas_kernels.quant import interleave, rounding
 
 
 @jax.jit  # So that XLA sees two linears' calls as one.
-def to_fp8(x: BFloat16[Array, "t d"]) -> tuple[Shaped[Array, "padded_t d"], Float32[Array, "d/128 padded_t"]]:
+def to_fp8(x: BFloat16[Array, "t d"]) -> tuple[Shaped[Array, "padded_t d"], BFloat16[Array, "d/128 padded_t"]]:
     """Quantizes activations.
 
     Args:
         x: The activations, whose width is a multiple of 128.
 
     Returns:
-        The E4M3 codes, and the scales, which are transposed so that a tile's tokens are neighbours. Tokens of
-        zeros fill both up to a multiple of 64.
+        The E4M3 codes, and the scales, which are powers of two. Those are transposed, so that a tile's tokens are
+        neighbours. Tokens of zeros fill both up to a multiple of 64.
     """
     blocks_across = x.shape[1] // 128
     layout = interleave.word_layout(4)
@@ -40,12 +40,12 @@ def to_fp8(x: BFloat16[Array, "t d"]) -> tuple[Shaped[Array, "padded_t d"], Floa
         rows = pl.ds(down * 64, 64)
         columns = pl.ds(across * 128, 128)
         tile = rounding.quantize_fp8(load(x.at[rows, columns], layout), layout)
-        store(scales, (across, rows), tile.scales)
+        store(scales, (across, rows), tile.scales.astype(scales.dtype))
         store(codes, (rows, columns), tile.codes)
 
     outputs = (
         jax.ShapeDtypeStruct(x.shape, jnp.float8_e4m3fn),
-        jax.ShapeDtypeStruct((blocks_across, len(x)), jnp.float32),
+        jax.ShapeDtypeStruct((blocks_across, len(x)), jnp.bfloat16),
     )
     kernel = launch(body, KernelName.QUANTIZE_ACTIVATIONS, outputs=outputs, blocks=len(x) // 64 * blocks_across)
     return kernel(x)

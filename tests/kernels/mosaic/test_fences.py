@@ -151,7 +151,7 @@ def grouped():
 
 KERNELS_WITH_TMA_LOADS = {
     "attention": attention,
-    "block_scaled": lambda: block_scaled.matmul(ones(256, 256, dtype=FP8), floats(2, 256), fp8_weights()),
+    "block_scaled": lambda: block_scaled.matmul(ones(256, 256, dtype=FP8), ones(2, 256), fp8_weights()),
     "block_scaled_few": lambda: block_scaled_few.matmul(ones(2, 256), fp8_weights()),
     "dense": lambda: dense_gemm.matmul(ones(8, 1, 256), ones(16, 256), jnp.float32),
     "dequant_fp4": lambda: dequantizing(fp4_weights()),
