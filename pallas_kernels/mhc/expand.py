@@ -6,9 +6,9 @@ Tiling: a block takes 64 tokens and one part of the columns, which it goes throu
     stream. The parts are as many as give each multiprocessor up to 8 blocks, and the second pass adds up their sums.
     Under batch invariance there are 16 parts. A short batch then has a block for each chunk, whose sums the second pass
     adds as a block would have.
-Warps: one warpgroup, with no pipeline: other blocks on the multiprocessor hide its waits. It loads a chunk by TMA,
-    computes the new streams in registers, and puts them back in shared memory, from where TMA stores them and wgmma
-    multiplies them by the projection's weights.
+Warps: one warpgroup, with no pipeline: other blocks on the multiprocessor hide its waits. While TMA loads a chunk, it
+    splits the projection's float32 weights into two terms of bfloat16. It then computes the new streams in registers,
+    and puts them back in shared memory, from where TMA stores them and wgmma multiplies them by both terms.
 Budget: 66 KiB of shared memory: 8 for each of the four streams and the output, 24 for the weights, and 2 for Mosaic's
     reductions. A thread holds 80 registers of a chunk, 40 of its two tokens' mixes, and 36 of the projections.
 """
@@ -49,6 +49,7 @@ class _Scratch(NamedTuple):
     chunk: Ref
     """64 tokens by 64 columns of each stream, and then of the pending output."""
     weights: Ref
+    """For each stream, the 24 rows of the weights' high terms, and then those of their low ones."""
     full: Ref
 
 
@@ -78,10 +79,8 @@ def expand_and_project(
         blocks_per_tile = chunks if tiles * chunks <= 3 * target.multiprocessors() else parts
     flat_streams = pad_rows_for_tma(lax.collapse(streams, 1), height)
     padded_pending = pending and PendingWrite(pad_rows_for_tma(pending.output, height), pending.mix)
-    fn_high = lax.reduce_precision(fn, 8, 7)
-    two_terms = jnp.concatenate([fn_high, fn - fn_high]).astype(jnp.bfloat16)  # They hold 16 bits of each weight.
 
-    def body(old_streams: Ref, pending: Ref, weights: Ref, sums: Ref, *refs: Ref) -> None:
+    def body(old_streams: Ref, pending: Ref, fn: Ref, sums: Ref, *refs: Ref) -> None:
         new_streams = refs[0] if pending else None
         smem: _Scratch = refs[-1]
         tile, first_chunk = div_rem(block_index(), blocks_per_tile)
@@ -94,9 +93,9 @@ def expand_and_project(
             columns = [pl.ds(i * width + first_column, _CHUNK) for i in range(STREAMS)]
             for i in range(STREAMS):
                 plgpu.copy_gmem_to_smem(old_streams.at[rows, columns[i]], smem.chunk.at[i, :height], smem.full)
-                plgpu.copy_gmem_to_smem(weights.at[:, columns[i]], smem.weights.at[i], smem.full)
             if pending:
                 plgpu.copy_gmem_to_smem(pending.output.at[rows, columns[0]], smem.chunk.at[STREAMS, :height], smem.full)
+            _split_weights(fn, first_column, smem.weights)
             plgpu.barrier_wait(smem.full)
 
             values = [plgpu.load(smem.chunk.at[i], layout=WGMMA) for i in range(STREAMS)]
@@ -136,13 +135,13 @@ def expand_and_project(
     scratch = _Scratch(
         chunk=swizzled_smem((token_tiles, 64, _CHUNK), jnp.bfloat16),
         weights=swizzled_smem((STREAMS, 2 * MIX, _CHUNK), jnp.bfloat16),
-        full=plgpu.Barrier(num_arrivals=token_tiles + STREAMS),
+        full=plgpu.Barrier(num_arrivals=token_tiles),
     )
     outputs = [jax.ShapeDtypeStruct((tiles * 64, blocks_per_tile, SUMS), jnp.float32)]
     if pending:
         outputs.append(jax.ShapeDtypeStruct(flat_streams.shape, flat_streams.dtype))
     kernel = launch(body, KernelName.MHC_EXPAND, outputs=outputs, blocks=tiles * blocks_per_tile, scratch=[scratch])
-    results = kernel(flat_streams, padded_pending, two_terms)
+    results = kernel(flat_streams, padded_pending, fn)
     if pending:
         streams = results[1][:tokens].reshape(streams.shape)
     return streams, results[0].reshape(tiles * 64, -1, parts, SUMS)
@@ -160,6 +159,53 @@ def total_sums(sums: PartialSums, tokens: int) -> tuple[Float32[Array, "t 24"], 
     """
     summed = sums[:tokens, ..., : MIX + 1].sum(axis=(1, 2))
     return summed[:, :MIX], summed[:, MIX:]
+
+
+def _split_weights(fn: Ref, first_column: Scalar, terms: Ref) -> None:
+    """Stores each stream's chunk of `fn` as two terms of bfloat16, which together hold 16 bits of each weight."""
+    width = fn.shape[1] // STREAMS
+    if target.interpreting():
+        for i in range(STREAMS):
+            weights = fn[:, pl.ds(i * width + first_column, _CHUNK)]
+            high = lax.reduce_precision(weights, 8, 7)
+            terms[i] = jnp.concatenate([high, weights - high]).astype(terms.dtype)
+        return
+    # A thread takes four neighbouring columns, in one row of each group of 8.
+    groups = list(np.ndindex(STREAMS, MIX // 8))
+    text = f"""
+        .reg .b32 thread, row, quad, place, chunk, half, to, rounded, high<2>, low<2>, weight<{4 * len(groups)}>;
+        .reg .b64 from;
+        mov.u32 thread, %tid.x;
+        shr.u32 row, thread, 4;
+        and.b32 quad, thread, 15;
+        mad.lo.u32 place, row, {fn.shape[1]}, $first_column;
+        mad.lo.u32 place, quad, 4, place;
+        mad.wide.u32 from, place, 4, $fn;
+        shr.u32 chunk, quad, 1;
+        xor.b32 chunk, chunk, row;
+        and.b32 half, quad, 1;
+        mad.lo.u32 to, row, 128, $terms;
+        mad.lo.u32 to, chunk, 16, to;
+        mad.lo.u32 to, half, 8, to;"""
+    for n, (stream, group) in enumerate(groups):
+        four_weights = ", ".join(f"weight{4 * n + j}" for j in range(4))
+        offset = 4 * (8 * group * fn.shape[1] + stream * width)
+        text += f"\nld.global.nc.v4.b32 {{{four_weights}}}, [from+{offset}];"
+    for n, (stream, group) in enumerate(groups):
+        for pair in range(2):
+            even, odd = (f"weight{4 * n + 2 * pair + j}" for j in range(2))
+            text += f"""
+                cvt.rn.bf16x2.f32 high{pair}, {odd}, {even};
+                shl.b32 rounded, high{pair}, 16;
+                sub.f32 {even}, {even}, rounded;
+                and.b32 rounded, high{pair}, 0xFFFF0000;
+                sub.f32 {odd}, {odd}, rounded;
+                cvt.rn.bf16x2.f32 low{pair}, {odd}, {even};"""
+        row = stream * 2 * MIX + 8 * group
+        text += f"""
+            st.shared.v2.b32 [to+{128 * row}], {{high0, high1}};
+            st.shared.v2.b32 [to+{128 * (row + MIX)}], {{low0, low1}};"""
+    ptx.asm(text, fn=ptx.Global(fn), first_column=first_column, terms=ptx.Shared(terms, swizzled=True))
 
 
 def _write_output(streams: list[Array], output: Array, mix: dict[int, PerToken]) -> list[BFloat16[Array, "64 64"]]:
