@@ -90,7 +90,7 @@ def test_the_chart_and_the_table_hold_the_benchmarks_times(tmp_path):
 
     runpy.run_path(ROOT / "docs/chart.py")["draw"](source := ROOT / "docs/speed.json", tmp_path / "new.svg")
     assert labels(tmp_path / "new.svg") == labels(ROOT / "docs/speed.svg")
-    table = re.findall(r"`(\w+_layers\w*)` \|[^|]*\| ([\d.]+) ", (ROOT / "docs/performance.md").read_text())
+    table = re.findall(r"`(\w+_layers\w*)` \|[^|]*\| ([\d.]+)(?: †)? \|", (ROOT / "docs/performance.md").read_text())
     assert [dict(table)[name] for name in json.loads(source.read_text())["results"]] == labels(ROOT / "docs/speed.svg")
 
 
