@@ -149,7 +149,7 @@ def matmul(
             first_token, first_output = corner(i)
             rows = pl.Slice(first_token + warpgroup * 64, 64)
             if shape.is_staged:
-                _store_staged(result, rows, first_output, product, smem.staging.at[warpgroup])
+                _store_in_runs(result, rows, first_output, product, smem.staging.at[warpgroup])
             else:
                 store(result, (rows, pl.ds(first_output, shape.outputs)), product.astype(dtype))
 
@@ -184,14 +184,12 @@ def matmul(
     return y[:tokens].reshape(tokens, groups, run_length)[:, :, :out].reshape(tokens, -1)
 
 
-def _store_staged(result: Ref, rows: pl.Slice, first_output: Scalar, y: Float[Array, "64 n"], staging: Ref) -> None:
+def _store_in_runs(result: Ref, rows: pl.Slice, first_output: Scalar, y: Float[Array, "64 n"], staging: Ref) -> None:
     """Stores `y` through `staging`, as many columns at a time as that holds."""
     columns = staging.shape[1]
     for first in range(0, y.shape[1], columns):
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        staging[...] = y[:, first : first + columns].astype(staging.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging, result.at[rows, pl.ds(first_output + first, columns)])
+        destination = result.at[rows, pl.ds(first_output + first, columns)]
+        pipeline.store_staged(destination, y[:, first : first + columns], staging)
 
 
 def _choose_shape(tokens: int, groups: int, run_length: int) -> _Shape:

@@ -172,11 +172,8 @@ def _run(
 
             product = pl.run_scoped(accumulate, wgmma.accumulator(128))
             pipeline.arrive_if(jnp.asarray(item.sum.steps) > 0, free_before(item.earlier_steps + item.sum.steps))
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            smem.staging[warpgroup] = product.astype(jnp.bfloat16)
-            plgpu.commit_smem()
             destination = result.at[item.matrix, pl.ds(item.row + 64 * warpgroup, 64), pl.ds(item.column, 128)]
-            plgpu.copy_smem_to_gmem(smem.staging.at[warpgroup], destination)
+            pipeline.store_staged(destination, product, smem.staging.at[warpgroup])
 
         def free_before(step: Scalar) -> Ref:
             return smem.free.at[lax.rem(step + _SLOTS - 1, _SLOTS)]

@@ -15,7 +15,7 @@ wgmma's waits for those, and then just arrives.
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
@@ -61,3 +61,11 @@ def arrive_if(condition: Bool[Array, ""], barrier: Ref) -> None:
         pl.when(condition)(lambda: plgpu.barrier_arrive(barrier))
     else:
         plgpu.barrier_arrive(barrier, predicate=condition)
+
+
+def store_staged(destination: Ref, y: Float[Array, "64 n"], staging: Ref) -> None:
+    """Rounds `y` into `staging`, once the last copy has left that, and starts its copy to `destination` by TMA."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    staging[...] = y.astype(staging.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staging, destination)
