@@ -120,7 +120,8 @@ def _ffn_sublayer(
     expert_slots: ExpertSlots | None,
     taps: Taps,
 ) -> _SublayerResult:
-    ctx = MoEContext(token_mask, expert_slots, taps=taps)
+    # Padding that visits experts only wastes time. A lone token is seldom padding, and masking it costs a launch.
+    ctx = MoEContext(token_mask if len(x) > 1 else None, expert_slots, taps=taps)
     with recording_updates(ffn) as updates:
         y = ffn.forward(x, tokens, ctx) if isinstance(ffn, TakesContext) else ffn(x, tokens, token_mask)
     return _SublayerResult(y.astype(x.dtype), ctx.tapped, updates, expert_slots=ctx.expert_slots)

@@ -112,11 +112,12 @@ def _run(
     if bits == 4:  # TMA takes 16 bytes of a row at least. Copies of the last exponent keep the row's range.
         padding = ((0, 0), (0, 0), (0, -weights[0].exponents.shape[2] % 16))
         weights = [matrix._replace(exponents=jnp.pad(matrix.exponents, padding, "edge")) for matrix in weights]
-    _, rows, row_bytes = weights[0].codes.shape
+    matrices, rows, row_bytes = weights[0].codes.shape
     row_values = row_bytes * 8 // bits
     out, depth = (row_values, rows) if transposed else (rows, row_values)
     tile_count = len(tiles.rows)
-    tiling = Tiling(sizes, bits, x.scales is not None, paired, transposed, depth=depth, out=out, abreast=abreast)
+    in_fp8 = x.scales is not None
+    tiling = Tiling(sizes, bits, in_fp8, paired, transposed, depth=depth, out=out, matrices=matrices, abreast=abreast)
     tiling = _with_items_to_suit(tiling, tile_count)
 
     def body(inputs: Inputs, outputs: list[Ref], rings: Rings, staging: Ref) -> None:

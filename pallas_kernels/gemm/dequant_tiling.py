@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -41,7 +42,7 @@ class Item(NamedTuple):
     tile: Scalar
     column: Scalar
     """Which of the tile's items, counted along the outputs."""
-    expert: Index
+    expert: Scalar
     size: Scalar
     """How many tokens the tile has."""
 
@@ -80,6 +81,8 @@ class Tiling:
     """How many inputs there are."""
     out: int
     """How many outputs each matrix has."""
+    matrices: int
+    """How many there are in a stack."""
     abreast: int
     """So many tiles have their results side by side."""
     parts_per_item: int = 2
@@ -156,7 +159,7 @@ class Tiling:
         def _(i: Scalar) -> None:
             tile, column = div_rem(block_index() + i * blocks, self.columns)
             size = jnp.int32(self.capacity) if tiles.size is None else tiles.size[tile]
-            expert = 0 if tiles.expert is None else tiles.expert[tile]
+            expert = lax.rem(tile, self.matrices) if tiles.expert is None else jnp.maximum(tiles.expert[tile], 0)
             run(Item(i * self.stages, tile, column, expert, size))
 
     def blocks(self, tile_count: int) -> int:

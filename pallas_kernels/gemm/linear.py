@@ -61,5 +61,4 @@ def _tile(tokens: int, groups: int) -> _Tiling:
     token = np.arange(round_up(tokens, capacity)).reshape(-1, 1, capacity)
     group = np.arange(groups, dtype=np.int32)
     rows = np.where(token < tokens, token * groups + group[:, None], -1).reshape(-1, capacity)
-    expert = jnp.asarray(np.tile(group, len(token))) if groups > 1 else None
-    return _Tiling(Tiles(jnp.asarray(rows, jnp.int32), expert), capacity)
+    return _Tiling(Tiles(jnp.asarray(rows, jnp.int32)), capacity)

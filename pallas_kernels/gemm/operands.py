@@ -48,7 +48,7 @@ class Tiles(NamedTuple):
     rows: Int32[Array, "tiles capacity"]
     """Each tile's rows of the activations, and -1 where it has no token."""
     expert: Int32[Array, " tiles"] | None = None
-    """Each tile's matrix. None is the first."""
+    """Each tile's matrix, where -1 reads as the first. With None the tiles take the matrices in turn."""
     size: Int32[Array, " tiles"] | None = None
     """How many tokens each tile has. None is as many as it can hold."""
     used: Int32[Array, " 1"] | None = None

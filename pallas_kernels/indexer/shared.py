@@ -114,7 +114,7 @@ def shared_scores(
         """Fills the groups up with tokens that see no key."""
         return pad_to(lax.collapse(pad_to(x[:, None], 1, spacing), 0, 2), 0, _GROUP)
 
-    q, weights, start, count = map(in_groups, (q, weights, start, count))
+    start, count = in_groups(start), in_groups(count)
     scales = pad_to(scales, 0, _STAGE)
     if page_table is None:
         keys = pad_to(keys, 0, _STAGE)
@@ -145,9 +145,9 @@ def shared_scores(
     least_stages = 2 if far_apart else 32
     segments = min(pl.cdiv(width, _STAGE * least_stages), segments_to_fill_the_chip)
     kernel = launch(
-        lambda inputs, scores, smem: _score_segment(inputs, scores, smem, segments, least_stages),
+        lambda inputs, scores, smem: _score_segment(inputs, scores, smem, segments, least_stages, spacing),
         KernelName.INDEXER_SHARED,
-        outputs=jax.ShapeDtypeStruct((len(q), width), jnp.bfloat16),
+        outputs=jax.ShapeDtypeStruct((len(start), width), jnp.bfloat16),
         blocks=len(first_key) * segments,
         warpgroups=2,
         scratch=[scratch],
@@ -155,7 +155,9 @@ def shared_scores(
     return kernel(inputs)[: tokens * spacing : spacing]
 
 
-def _score_segment(inputs: _Inputs, scores: Ref, smem: _Scratch, segments: int, least_stages: int) -> None:
+def _score_segment(
+    inputs: _Inputs, scores: Ref, smem: _Scratch, segments: int, least_stages: int, spacing: int
+) -> None:
     warpgroup = warpgroup_index()
     block = block_index()
     groups = inputs.first_stage.shape[0]
@@ -205,21 +207,24 @@ def _score_segment(inputs: _Inputs, scores: Ref, smem: _Scratch, segments: int, 
     @pl.when(stages > 0)
     def _() -> None:
         pl.loop(0, jnp.where(warpgroup == 0, jnp.minimum(stages, _SLOTS), 0))(load_stage)
-        tokens = _take_tokens(inputs, _GROUP * group + 2 * warpgroup, smem.q.at[warpgroup], smem.weights.at[warpgroup])
+        first_token = _GROUP * group + 2 * warpgroup
+        tokens = _take_tokens(inputs, first_token, spacing, smem.q.at[warpgroup], smem.weights.at[warpgroup])
         pl.loop(0, stages)(lambda i: score_stage(i, tokens))
 
 
-def _take_tokens(inputs: _Inputs, first_token: Scalar, q_smem: Ref, weights_smem: Ref) -> list[_Token]:
+def _take_tokens(inputs: _Inputs, first_token: Scalar, spacing: int, q_smem: Ref, weights_smem: Ref) -> list[_Token]:
     """Puts two tokens' queries into `q_smem`, in the type of the keys."""
 
     @pl.loop(0, opaque(2, first_token))
     def _(j: Scalar) -> None:
-        weights = load(inputs.weights.at[first_token + j], PER_ROW)
+        # A token that only fills its group up has no queries of its own, and takes a neighbour's.
+        row = jnp.minimum(lax.div(first_token + j, spacing), inputs.q.shape[0] - 1)
+        weights = load(inputs.weights.at[row], PER_ROW)
         if q_smem.dtype == jnp.bfloat16:
-            q = load(inputs.q.at[first_token + j], WGMMA)
+            q = load(inputs.q.at[row], WGMMA)
         else:
             layout = plgpu.Layout.WGMMA_8BIT
-            q, scales = rounding.quantize_fp8(load(inputs.q.at[first_token + j], layout), layout, amax_floor=0.0)
+            q, scales = rounding.quantize_fp8(load(inputs.q.at[row], layout), layout, amax_floor=0.0)
             weights *= plgpu.layout_cast(scales, PER_ROW)  # A scale is positive, so it passes through the ReLU.
         q_smem[pl.ds(j * HEADS, HEADS)] = q
         weights_smem[j] = weights

@@ -125,7 +125,7 @@ def schedule_one_token(topk_ids: Int32[Array, "1 k"], capacity: int) -> Schedule
     pairs = jnp.arange(topk_ids.size)
     return Schedule(
         used=jnp.full(1, len(pairs)),
-        expert=jnp.maximum(topk_ids[0], 0),
+        expert=topk_ids[0],
         size=jnp.ones_like(pairs),
         slot=jnp.where(topk_ids >= 0, pairs, len(pairs)) * capacity,
         pair=pad_to(pairs[:, None], 1, capacity, -1),
