@@ -44,9 +44,8 @@ from pallas_kernels import target
 from pallas_kernels.gemm import dequant_bfloat16, dequant_fp8, dequant_rings
 from pallas_kernels.gemm.dequant_tiling import MOST_COLUMNS, Inputs, Item, Rings, Tiling, allocate_rings
 from pallas_kernels.gemm.operands import BLOCK, QuantizedWeights, Tiles, Tokens
-from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.launch import KernelName, launch, warpgroup_index
-from pallas_kernels.mosaic.layouts import WGMMA, swizzled_smem
+from pallas_kernels.mosaic.layouts import swizzled_smem
 from pallas_kernels.mosaic.sizes import div_rem, pad_to
 from pallas_kernels.mosaic.types import Ref
 from pallas_kernels.quant import dequant_transposed
@@ -169,7 +168,7 @@ def _consume(tiling: Tiling, inputs: Inputs, rings: Rings, staging: Ref, outputs
             tokens = y.shape[1]
             by_token = staging.at[warpgroup, :tokens]
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            _store_transposed(by_token, y.astype(jnp.bfloat16))
+            by_token.transpose((1, 0))[...] = plgpu.layout_cast(y.astype(jnp.bfloat16), plgpu.Layout.WGMMA_TRANSPOSED)
             plgpu.commit_smem()
             first_channel = across * tiling.out + part_number * tiling.part_rows + warpgroup * 64
             plgpu.copy_smem_to_gmem(by_token, output.at[down, pl.ds(first_token, tokens), pl.ds(first_channel, 64)])
@@ -189,26 +188,3 @@ def _consume(tiling: Tiling, inputs: Inputs, rings: Rings, staging: Ref, outputs
 
     tiling.for_each_item(inputs.tiles, compute_item)
     plgpu.wait_smem_to_gmem(0)
-
-
-def _store_transposed(by_token: Ref, y: BFloat16[Array, "64 tokens"]) -> None:
-    """Stores `y` into a `swizzled_smem` of [tokens, 64]. Mosaic would transpose it by shuffles, and not by stmatrix."""
-    if target.interpreting():
-        by_token[...] = y.T
-        return
-    # Each instruction stores 8 tokens. A warp's first 8 lanes name their rows for its upper 8 channels, and the next 8
-    # for its lower ones.
-    text = """
-        .reg .b32 thread, warp, token, chunk, address;
-        mov.u32 thread, %tid.x;
-        bfe.u32 warp, thread, 5, 2;
-        and.b32 token, thread, 7;
-        bfe.u32 chunk, thread, 3, 1;
-        mad.lo.u32 chunk, warp, 2, chunk;
-        xor.b32 chunk, chunk, token;
-        mad.lo.u32 address, token, 128, $by_token;
-        mad.lo.u32 address, chunk, 16, address;"""
-    for group in range(y.shape[1] // 8):
-        words = ptx.vector("y", [2 * group, 2 * group + 1])
-        text += f"\nstmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [address+{1024 * group}], {words};"
-    ptx.asm(text, by_token=ptx.Shared(by_token, swizzled=True), y=ptx.Registers(y, WGMMA))

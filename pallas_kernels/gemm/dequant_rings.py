@@ -36,6 +36,9 @@ def produce(tiling: Tiling, inputs: Inputs, rings: Rings) -> None:
         full = rings.weights_full.at[slot]
         for index, box in enumerate(tiling.boxes(inputs.weights, item, stage)):
             codes = box.matrix.codes.at[item.expert, rows_of(box.down), pl.ds(box.across * BLOCK, BLOCK)]
+            if tiling.prefetches_pairs_of_boxes and not target.interpreting():
+                pair = box.matrix.codes.at[item.expert, rows_of(box.down), pl.ds(box.across * BLOCK, 2 * BLOCK)]
+                pl.when(box.across & 1 == 0)(functools.partial(plgpu.async_prefetch, pair))
             plgpu.copy_gmem_to_smem(codes, rings.codes.at[slot, index], full)
             if tiling.bits == 4:
                 exponents = box.matrix.exponents.at[item.expert, rows_of(box.down), pl.ds((box.across >> 1) * 16, 16)]

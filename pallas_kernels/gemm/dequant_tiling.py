@@ -142,6 +142,14 @@ class Tiling:
         return 4 if self.capacity <= 64 or self.is_long else 3
 
     @property
+    def prefetches_pairs_of_boxes(self) -> bool:
+        """Whether the L2 cache is asked for a box and the next one together.
+
+        Memory gives 256 bytes of a row some 3% faster than twice 128. That is felt where it bounds the kernel.
+        """
+        return self.bits == 4 and not self.transposed and not self.is_long and self.stages % 2 == 0
+
+    @property
     def x_slots(self) -> int:
         """The length of the tokens' ring."""
         return 4 if self.capacity <= 32 or self.is_long else 3

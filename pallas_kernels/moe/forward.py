@@ -18,8 +18,8 @@ from pallas_kernels.gemm.operands import QuantizedWeights
 from pallas_kernels.moe import grouped_gemm
 from pallas_kernels.moe.schedule import ByPair, BySlot, Schedule, schedule, schedule_few, schedule_one_token, tile_sizes
 
-FEW_PAIRS = 48
-"""`gemv` takes fewer launches, but reads the weights more slowly."""
+FEW_PAIRS = 96
+"""`gemv` takes fewer launches, but more arithmetic for each weight."""
 
 Activation = Callable[[ByPair, ByPair, Float32[Array, "t k"]], ByPair]
 """From the gate projection, the up projection and the routing weight to the input of w2, in plain JAX."""
