@@ -92,16 +92,11 @@ def _quantized_golden(x: Groups, weight: Weight, adapter: LowRank | None, inputs
 
 def _quantized_kernel(x: Groups, weight: Packed, adapter: LowRank | None, inputs: Format | None) -> Array:
     from pallas_kernels.gemm import block_scaled, block_scaled_few
-    from pallas_kernels.gemm import linear as grouped
     from pallas_kernels.quant import activations
 
-    tokens, groups, width = x.shape
+    tokens, _, width = x.shape
     if inputs is None:
-        if tokens > linear.LONG:
-            y = kernel(x, dequantize(weight, x.dtype), x.dtype)
-        else:
-            y = grouped.matmul(x, linear.stack_of(weight, groups))
-        return _with_term(y.reshape(tokens, -1), x, adapter, "pallas")
+        return _with_term(linear.grouped_kernel(x, weight, invariant=True), x, adapter, "pallas")
     if adapter is None and block_scaled_few.fits(tokens, width):
         return block_scaled_few.matmul(x[:, 0], linear.stack_of(weight))
     matmul = functools.partial(block_scaled.matmul, *activations.to_fp8(x[:, 0]), linear.stack_of(weight))

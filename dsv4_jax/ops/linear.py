@@ -28,7 +28,7 @@ Input = Packed | Float[Array, "... in"]
 FEW = 16
 """Up to so many tokens, a GEMV reads the weights straight into registers."""
 LONG = 256
-"""Above so many tokens, dequantizing the weights once for XLA's matmul beats a kernel that multiplies in bfloat16."""
+"""Above so many tokens, dequantizing the weights once beforehand beats a kernel that does so for each tile."""
 
 
 # The goldens.
@@ -89,7 +89,7 @@ def _is_plain_matmul(weight: Weight) -> bool:
 
 
 def prefers_dequantizing(tokens: int, backend: str) -> bool:
-    """Returns whether products in bfloat16 with packed weights are left to XLA."""
+    """Returns whether the gradient through packed weights is left to XLA, which dequantizes them once."""
     return backend == "auto" and tokens > LONG
 
 
@@ -122,14 +122,17 @@ def kernel(x: Input, weight: Packed, inputs: Format) -> Float[Array, "... out"]:
     return y.reshape(*token_axes, -1)
 
 
-def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed) -> Float[Array, "t out"]:
-    """Returns what `grouped_golden` does."""
-    from pallas_kernels.gemm import gemv, linear
+def grouped_kernel(x: Float[Array, "t groups in"], weight: Packed, invariant: bool = False) -> Float[Array, "t out"]:
+    """Returns what `grouped_golden` does. All but the GEMV add in one order, so they give a token the same bits."""
+    from pallas_kernels.gemm import dense_gemm, gemv, linear
 
     tokens, groups, width = x.shape
+    if tokens > LONG:
+        return dense_gemm.matmul(x, dequantize(weight, x.dtype), x.dtype)
     matrices = stack_of(weight, groups)
-    y = gemv.matmul(x.reshape(-1, width), [matrices]) if tokens <= FEW else linear.matmul(x, matrices)
-    return y.reshape(tokens, -1)
+    if tokens > FEW or invariant:
+        return linear.matmul(x, matrices).reshape(tokens, -1)
+    return gemv.matmul(x.reshape(-1, width), [matrices]).reshape(tokens, -1)
 
 
 def _dense_kernel(x: Float[Array, "t in"], weight: Float[Array, "out in"]) -> Float32[Array, "t out"]:
@@ -213,9 +216,7 @@ def grouped_linear(x: Float[Array, "t groups in"], weight: Weight, backend: str)
     if _is_plain_matmul(weight):
         return grouped_golden(x, weight)
     reason = unsupported_operands(x, weight, groups=x.shape[1])
-    if reason is None and prefers_dequantizing(len(x), backend):
-        reason = f"above {LONG} tokens, dequantizing the weights once and a plain matmul are faster"
-    gradient = dispatch.Gradient(_grouped_forward, _grouped_backward)
+    gradient = None if prefers_dequantizing(len(x), backend) else dispatch.Gradient(_grouped_forward, _grouped_backward)
     return dispatch.run("grouped_linear", backend, reason, grouped_kernel, grouped_golden, x, weight, gradient=gradient)
 
 

@@ -1,4 +1,4 @@
-"""x Wᵀ in bfloat16, with the same bits for any number of tokens. It stands in for cuBLAS under batch invariance.
+"""x Wᵀ in bfloat16, with the same bits for any number of tokens. It is for a long `wo_a`, and batch invariance.
 
 Each result is one float32 accumulator, to which wgmma adds 16 inputs at a time, from the first to the last. No sum is
 split, so the tile changes no bit. A few tokens occupy the chip by taking narrow tiles.

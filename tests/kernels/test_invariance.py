@@ -164,13 +164,13 @@ def experts(tokens, stacks):
 @pytest.mark.kernel
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_experts_interpreted(tokens):
-    """Fewer pairs than experts, of which one has scales too far apart for FP8."""
+    """Fewer pairs than experts, of which one has scales too far apart for FP8, and one has no expert."""
     x, routing, stacks = test_experts.case(tokens, 8, 3, 256, 256, MXFP4, 0)
     lowered = stacks.w2.scales.at[routing.experts[0, 0], :, 1:].subtract(30)
     stacks = stacks._replace(
         w2=dataclasses.replace(stacks.w2, codes=stacks.w2.codes.at[:, :, :16].set(0), scales=lowered)
     )
-    routing = routing._replace(weights=routing.weights.at[0, 1:].set(0))
+    routing = routing._replace(experts=routing.experts.at[0, 2].set(-1), weights=routing.weights.at[0, 1].set(0))
     test_experts.check(interpret(experts, (x, routing), stacks), (x, routing, stacks))
 
 
@@ -213,7 +213,7 @@ def pick(tokens, keys):
 
 @pytest.mark.kernel
 def test_indexer_interpreted():
-    q, weights, keys = test_indexer.case(3, 16, 160, 2)
+    q, weights, keys = test_indexer.case(5, 16, 160, 2)
     got = interpret(pick, (q, weights, keys.start, keys.count), keys)
     np.testing.assert_array_equal(got, indexer.golden(q, weights, keys, test_indexer.K))
 
