@@ -16,6 +16,7 @@ import pytest
 from scipy.special import log_softmax
 
 import dsv4_jax as dsv4
+from dsv4_jax.bench.workloads import MODEL_BENCHMARKS, WORKLOADS
 from tests.training.small import command
 
 ROOT = Path(__file__).parent.parent
@@ -84,14 +85,24 @@ def assert_post_training_learns(sample):
 
 
 @pytest.mark.manual
-def test_the_chart_and_the_table_hold_the_benchmarks_times(tmp_path):
+def test_the_chart_holds_the_benchmarks_times(tmp_path):
     def labels(file):
         return re.findall(r">([\d.]+) ms<", file.read_text())
 
-    runpy.run_path(ROOT / "docs/chart.py")["draw"](source := ROOT / "docs/speed.json", tmp_path / "new.svg")
+    runpy.run_path(ROOT / "docs/chart.py")["draw"](ROOT / "docs/speed.json", tmp_path / "new.svg")
     assert labels(tmp_path / "new.svg") == labels(ROOT / "docs/speed.svg")
-    table = re.findall(r"`(\w+_layers\w*)` \|[^|]*\| ([\d.]+)(?: †)? \|", (ROOT / "docs/performance.md").read_text())
-    assert [dict(table)[name] for name in json.loads(source.read_text())["results"]] == labels(ROOT / "docs/speed.svg")
+
+
+def test_the_tables_hold_the_benchmarks_times():
+    results = json.loads((ROOT / "docs/speed.json").read_text())["results"]
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("performance.md", "batch-invariance.md"))
+    rows = re.findall(r"^\| `(\w+)` \| (.*)", pages, re.MULTILINE)
+    for name in [*WORKLOADS, *(name for name in MODEL_BENCHMARKS if re.match("prefill|decode|lora_step", name))]:
+        time = results[name]["us"] / (1 if name in WORKLOADS else 1000)
+        cells = [row.split(" | ")[0 if "invariant" in name else 1] for of_row, row in rows if of_row == name]
+        assert cells, name
+        for cell in (cell.strip(" |").replace(",", "") for cell in cells):
+            assert float(cell) == round(time, len(cell.partition(".")[2])), name
 
 
 def test_links_lead_somewhere():
