@@ -159,7 +159,7 @@ def kernel(
         rows = source.rows
         if not isinstance(rows, Paged) or not reads_pages(source):
             return KVSource(whole(rows), source.start, source.count, source.width, source.picks)
-        # The kernel stops at `count` by itself, so a decode step works out both side by side.
+        # The kernel stops at `count` by itself. Masking by it here would make this wait for the picks to be counted.
         numbers = row_numbers(source.start, jnp.full_like(source.count, source.width), source.picks, source.width)
         in_store = slots(rows.table, rows.page, numbers)
         return KVSource(FP8Rows(*jax.tree.leaves(rows.store)), None, source.count, source.width, in_store)

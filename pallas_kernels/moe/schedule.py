@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     used: Int32[Array, " 1"]
     """How many of the tiles hold pairs."""
     expert: Int32[Array, " tiles"]
+    """Each tile's expert. Only `schedule_one_token` leaves -1 here, and only `dequant_gemm` takes that."""
     size: Int32[Array, " tiles"]
     """How many pairs each tile holds."""
     slot: Int32[Array, "t k"]
