@@ -39,6 +39,11 @@ def is_hopper(device: Any) -> bool:
     return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
 
 
+def has_h200_memory() -> bool:
+    """Returns whether the GPU to plan for has an H200's memory, which is faster than an H100's."""
+    return "H200" in jax.local_devices()[0].device_kind
+
+
 def absent_h100s(count: int) -> list[Any]:
     """Describes H100s that this machine need not have, so that XLA can compile for them.
 

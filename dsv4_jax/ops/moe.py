@@ -171,9 +171,9 @@ def kernel(
     x: Hidden, routing: Routing, experts: Experts, limit: float, inputs: Format | None, invariant: bool = False
 ) -> Float32[Array, "t d"]:
     """Returns what `golden` does."""
-    from pallas_kernels.moe.forward import FEW_PAIRS, few_pairs
+    from pallas_kernels.moe.forward import few_pairs, few_pairs_limit
 
-    is_few = routing.experts.size <= FEW_PAIRS and not invariant
+    is_few = routing.experts.size <= few_pairs_limit() and not invariant
     if isinstance(experts.w1, Packed) and inputs is not None and is_few:
         return few_pairs(x, routing.experts, routing.weights, _for_kernels(experts), limit)
     y, _ = forward(x, routing, experts, limit, inputs, invariant)

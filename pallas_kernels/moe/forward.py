@@ -1,7 +1,7 @@
 """The routed experts: the products with w1 and w3, the SwiGLU, and the product with w2.
 
 Quantized weights stream through `dequant_gemm` as they are stored, in training as in inference. Without a gradient or
-batch invariance, up to `FEW_PAIRS` (token, expert) pairs take `gemv` in its place.
+batch invariance, up to `few_pairs_limit` (token, expert) pairs take `gemv` in its place.
 Weights in bfloat16 go through `grouped_gemm`.
 """
 
@@ -12,14 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, BFloat16, Float32, Int32
 
+from pallas_kernels import target
 from pallas_kernels.gemm import dequant_gemm, dequant_input, gemv
 from pallas_kernels.gemm.dequant_input import Arithmetic
 from pallas_kernels.gemm.operands import QuantizedWeights
 from pallas_kernels.moe import grouped_gemm
 from pallas_kernels.moe.schedule import ByPair, BySlot, Schedule, schedule, schedule_few, schedule_one_token, tile_sizes
-
-FEW_PAIRS = 96
-"""`gemv` takes fewer launches, but more arithmetic for each weight."""
 
 Activation = Callable[[ByPair, ByPair, Float32[Array, "t k"]], ByPair]
 """From the gate projection, the up projection and the routing weight to the input of w2, in plain JAX."""
@@ -69,6 +67,11 @@ def quantized_experts(
     return slots.combine(down), Saved(slots, gate, up)
 
 
+def few_pairs_limit() -> int:
+    """`gemv` takes fewer launches, but more arithmetic for each weight. Slower memory hides more of that."""
+    return 48 if target.has_h200_memory() else 96
+
+
 def few_pairs(
     x: BFloat16[Array, "t d"],
     topk_ids: Int32[Array, "t k"],
@@ -76,7 +79,7 @@ def few_pairs(
     weights: Sequence[QuantizedWeights],
     limit: float,
 ) -> Float32[Array, "t d"]:
-    """Returns the first result of `quantized_experts` with rounded inputs, for up to `FEW_PAIRS` pairs."""
+    """Returns the first result of `quantized_experts` with rounded inputs, for up to `few_pairs_limit` pairs."""
     w1, w3, w2 = weights
     picked = schedule_few(topk_ids)
     weighted = picked._replace(topk_weights=topk_weights.ravel())

@@ -1,4 +1,5 @@
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import moe, moe_qat
 from dsv4_jax.ops.routing import Routing
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
+from pallas_kernels.mosaic.launch import KernelName
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpret, pulled_back, twice
 
@@ -72,6 +74,14 @@ def test_compiles(capfd, tokens, format):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(tokens, 256, 256, 4096, 2048, format)))
 
 
+@pytest.mark.parametrize(("card", "takes_gemv"), [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H200", False)])
+def test_the_card_chooses_the_kernel_for_96_pairs(monkeypatch, card, takes_gemv):
+    x, routing, experts = jax.eval_shape(lambda: case(32, 4, 4, 256, 256, MXFP4))
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(device_kind=card, platform="cpu")])
+    program = jax.make_jaxpr(lambda *args: moe.kernel(*args, 10.0, FP8_ACTIVATIONS))(x, routing, experts)
+    assert (KernelName.GEMV_EXPERTS in str(program)) == takes_gemv
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "sizes",
@@ -79,6 +89,7 @@ def test_compiles(capfd, tokens, format):
         (1, 16, 16, 256, 256, MXFP4),
         (16, 64, 1, 4096, 2048, MXFP4),
         (16, 40, 30, 7168, 3072, MXFP4),
+        (30, 64, 3, 4096, 2048, MXFP4),  # The kernel depends on the card.
         (70, 64, 3, 4096, 2048, MXFP4),
         (301, 32, 20, 7168, 3072, MXFP4),
         (1777, 40, 37, 1024, 512, MXFP4),
