@@ -35,6 +35,16 @@ def test_dequantizing_is_exact(in_fp8, span):
     np.testing.assert_array_equal(got.reshape(256, 256).T, values_of(weights)[0])
 
 
+@pytest.mark.kernel
+def test_a_tile_without_an_expert_reads_inside_the_stack():
+    """The interpreter would take -1 for the last matrix, and a GPU would read before the first."""
+    codes = np.random.default_rng(0).integers(-128, 128, (2, 256, 128), np.int8)
+    weights = QuantizedWeights(codes, np.full((2, 256, 8), 127, np.uint8))
+    tiles = Tiles(jnp.arange(16)[None], expert=jnp.array([-1]))
+    (got,) = interpret(product, jnp.eye(16, 256, dtype=jnp.bfloat16), [weights], tiles)
+    np.testing.assert_array_equal(got[0].T, values_of(weights)[0, :, :16])
+
+
 @pytest.mark.parametrize(
     ("run", "experts", "width", "stacks", "capacity"),
     [
