@@ -32,6 +32,8 @@ MOST_PICKS = _LONGEST_CHUNK // 4
 _ROW_PER_THREAD = plgpu.Layout.TCGEN05_TMEM_NATIVE(8)
 """A layout in which thread t holds row t. Nothing of it but its name is Blackwell's."""
 _LOWEST_FINITE_RANK = 0x0080
+_FILL_WIDTH = 256
+"""Mosaic fills an array with a constant two int32 a thread at a time, and refuses any remainder."""
 Chunk = BFloat16[Array, "128 run"]
 
 
@@ -69,7 +71,7 @@ def top_k(scores: BFloat16[Array, "t n"], count: Int32[Array, " t"], k: int) -> 
     kernel = launch(
         body,
         KernelName.TOP_K,
-        outputs=jax.ShapeDtypeStruct((tokens, chunks, round_up(k, 128)), jnp.int32),
+        outputs=jax.ShapeDtypeStruct((tokens, chunks, round_up(k, _FILL_WIDTH)), jnp.int32),
         blocks=tokens * chunks,
         scratch=[plgpu.SMEM((2, 4), jnp.int32)],
     )

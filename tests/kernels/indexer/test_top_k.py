@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.indexer import top_k
+from pallas_kernels.mosaic.launch import KernelName
 from tests.kernels.harness import interpreted
 
 
@@ -26,7 +27,15 @@ def test_top_k_interpreted():
         check_top_k(3, 17000, 100)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("k", [1, 129, 257, 385, 600, 800])
+def test_top_k_lowers_for_any_number_of_picks(k):
+    """A short context has fewer keys than `index_topk`, and picks them all."""
+    traced = jax.jit(top_k.top_k, static_argnums=2).trace(jnp.zeros((2, k), jnp.bfloat16), jnp.zeros(2, jnp.int32), k)
+    assert KernelName.TOP_K in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(7, 600, 512), (50, 16384, 1024), (5, 300001, 1024)])
+@pytest.mark.parametrize("sizes", [(7, 300, 300), (7, 600, 512), (50, 16384, 1024), (5, 300001, 1024)])
 def test_top_k_on_gpu(sizes):
     check_top_k(*sizes)
