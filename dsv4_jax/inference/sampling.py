@@ -47,7 +47,7 @@ class SamplingOptions(NamedTuple):
 
 class _NucleusSearch(NamedTuple):
     candidates: Int[Array, " b"]
-    any_rejected: Bool[Array, ""]
+    previous_candidates: Int[Array, " b"]
 
 
 @jax.vmap
@@ -164,7 +164,13 @@ def _best_of_nucleus(
         mass_above = probabilities.sum(axis=1, where=is_likelier)
         is_rejected = (mass_above >= top_p) & (mass_above > 0) & (top_p < 1)
         best_likelier = jnp.argmax(jnp.where(is_likelier, noisy, -jnp.inf), axis=1)
-        return _NucleusSearch(jnp.where(is_rejected, best_likelier, search.candidates), is_rejected.any())
+        return _NucleusSearch(jnp.where(is_rejected, best_likelier, search.candidates), search.candidates)
 
-    first = _NucleusSearch(jnp.argmax(noisy, axis=1), any_rejected=jnp.bool(True))
-    return jax.lax.while_loop(lambda search: search.any_rejected, try_candidates, first).candidates
+    def any_is_untried(search: _NucleusSearch) -> Bool[Array, ""]:
+        # This must compute something, and not just read a flag. In a CUDA graph, XLA lets a loop whose condition has no
+        # kernel start before its inputs are ready.
+        return (search.candidates != search.previous_candidates).any()
+
+    best = jnp.argmax(noisy, axis=1)
+    first = _NucleusSearch(best, previous_candidates=jnp.full_like(best, -1))
+    return jax.lax.while_loop(any_is_untried, try_candidates, first).candidates

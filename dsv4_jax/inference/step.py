@@ -188,6 +188,7 @@ def _sample_verify_and_draft(
 
 
 # A burst runs on the GPU as one CUDA graph, in which kernels that do not depend on each other run side by side.
+# XLA orders a loop in it only through the kernels of the loop's condition, so every condition needs one.
 _ONE_CUDA_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
