@@ -1,4 +1,4 @@
-"""Draws the README's chart from the output of `dsv4 bench --json`: python docs/chart.py IN.json OUT.svg"""
+"""Draws the README's chart from the first run of speed.json: python docs/chart.py docs/speed.json docs/speed.svg"""
 
 import json
 import sys
@@ -18,7 +18,7 @@ LABELS = {
 
 
 def draw(source: str, target: str) -> None:
-    run = json.loads(Path(source).read_bytes())
+    run = json.loads(Path(source).read_bytes())[0]
     results = {label: run["results"][name] for name, label in LABELS.items() if name in run["results"]}
     figure, axes = plt.subplots(figsize=(7.5, 3), layout="constrained")
     bars = axes.barh(list(results), [own["us"] / own["floor_us"] for own in results.values()], color="#3b6fb6")

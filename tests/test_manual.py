@@ -93,8 +93,13 @@ def test_the_chart_holds_the_benchmarks_times(tmp_path):
     assert labels(tmp_path / "new.svg") == labels(ROOT / "docs/speed.svg")
 
 
-def test_the_tables_hold_the_benchmarks_times():
-    results = json.loads((ROOT / "docs/speed.json").read_text())["results"]
+@pytest.fixture(scope="module")
+def results():
+    runs = json.loads((ROOT / "docs/speed.json").read_text())
+    return {name: result for run in runs for name, result in run["results"].items()}
+
+
+def test_the_tables_hold_the_benchmarks_times(results):
     pages = "".join((ROOT / "docs" / page).read_text() for page in ("performance.md", "batch-invariance.md"))
     rows = re.findall(r"^\| `(\w+)` \| (.*)", pages, re.MULTILINE)
     for name in [*WORKLOADS, *(name for name in MODEL_BENCHMARKS if re.match("prefill|decode|lora_step", name))]:
@@ -103,6 +108,48 @@ def test_the_tables_hold_the_benchmarks_times():
         assert cells, name
         for cell in (cell.strip(" |").replace(",", "") for cell in cells):
             assert float(cell) == round(time, len(cell.partition(".")[2])), name
+
+
+def test_the_pages_hold_the_other_benchmarks_figures(results):
+    def row(*cells):
+        return f"| {' | '.join(cells)} |"
+
+    def in_ms(key, *names):
+        return row(*(f"{results[name][key] / 1000:.0f}" for name in names))
+
+    def drafting(name, drafts):
+        greedy, sampled = (results[name][f"{drafts} drafts, temperature {temperature}"] for temperature in (0, 1))
+        return [row(f"{each['tokens_a_step']:.2f}", f"{each['tokens_a_second']:,}") for each in (greedy, sampled)]
+
+    engine, loading, dspark, lora = (
+        results[name] for name in ("engine", "loading", "dspark_16_layers_b1", "whole_lora")
+    )
+    figures = {
+        "performance.md": [
+            *(
+                row(f"{n:,}", f"{results['long_prompts'][f'{n} tokens']['seconds']:.3g}")
+                for n in (10**4, 10**5, 1048000)
+            ),
+            *(row(f"{seconds:.2f}") for key, seconds in loading.items() if key.endswith("seconds")),
+            row(f"{engine['seconds']} s"),
+            *(row(f"{engine[key] / 1000:.2f} ms") for key in ("us", "bare_us")),
+            *(cells for drafts in (2, 4) for cells in drafting("speculation", drafts)),
+            *(cells for drafts in (2, 5) for cells in drafting("speculation_dspark", drafts)),
+            f"{dspark['us'] / 1000:.2f} ms and {dspark['plain_us'] / 1000:.2f} ms",
+        ],
+        "post-training.md": [
+            *(in_ms(key, "rl_iteration") for key in results["rl_iteration"] if key.endswith("_us")),
+            *(in_ms(key, "optimize", "optimize_compiled") for key in results["optimize"] if key.endswith("_us")),
+        ],
+        "scaling.md": [
+            *(in_ms(key, "one_rank_64k", "one_rank_256k") for key in results["one_rank_64k"]),
+            f"{lora['tokens_a_second']:,.0f} tokens a second",
+            f"{results['whole_decode_skewed']['tokens_a_second']:.1f} tokens a",
+            f"{results['expert_hit_rate']['hit_rate']:.1%}",
+        ],
+    }
+    for page, texts in figures.items():
+        assert not [text for text in texts if text not in (ROOT / "docs" / page).read_text()], page
 
 
 def test_links_lead_somewhere():
