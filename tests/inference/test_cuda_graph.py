@@ -10,7 +10,7 @@ from dsv4_jax.inference import step
 from dsv4_jax.inference.penalties import empty_penalties
 from dsv4_jax.inference.plan import Plan
 from dsv4_jax.planning.job import Job
-from pallas_kernels import target
+from tests.kernels.harness import on_absent_h100
 
 
 def compiled_burst(rows, with_options):
@@ -22,8 +22,7 @@ def compiled_burst(rows, with_options):
     if with_options:
         state = state.with_penalties(jax.eval_shape(lambda: empty_penalties(None, rows, job.config.vocab_size)))
         plan = plan.with_options()
-    h100 = jax.sharding.make_single_device_sharding(target.absent_h100s(1)[0])
-    arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=h100), (weights, state, plan))
+    arguments = on_absent_h100((weights, state, plan))
     return step.burst_program.lower(structure, job.engine, *arguments).compile().as_text()
 
 

@@ -16,9 +16,14 @@ from pallas_kernels import target
 from pallas_kernels.mosaic.interpreter import interpreted
 
 
+def on_absent_h100(tree):
+    """The shapes of `tree` on that device. The host's arrays too, since a GPU that is not there has no host memory."""
+    h100 = jax.sharding.make_single_device_sharding(target.absent_h100s(1)[0])
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=h100), tree)
+
+
 def compile_for_h100(function, *args):
-    sharding = jax.sharding.make_single_device_sharding(target.absent_h100s(1)[0])
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    args = on_absent_h100(args)
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
         return jax.jit(function).lower(*args).compile()
 

@@ -23,6 +23,7 @@ from dsv4_jax.ops.routing import Routing
 from dsv4_jax.planning.job import Job
 from dsv4_jax.runtime.offload import placement, slots
 from pallas_kernels import target
+from tests.kernels.harness import on_absent_h100
 from tests.runtime.test_offload import CONFIG, in_float32, tokens
 from tests.training import small
 
@@ -49,12 +50,6 @@ def test_the_policy_keeps_what_a_step_needs_and_gives_up_the_coldest():
         np.testing.assert_array_equal(copied, table.experts)
         np.testing.assert_array_equal(np.where(slot_of_pair < 0, -1, copied[slot_of_pair]), chosen)
     assert (table.hits, table.misses) == (hits, misses) and misses > 30
-
-
-def on_absent_h100(tree):
-    """The host's stacks too, since a GPU that is not there has no host memory."""
-    h100 = jax.sharding.make_single_device_sharding(target.absent_h100s(1)[0])
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=h100), tree)
 
 
 def decoded(engine, prompt_length=70):
