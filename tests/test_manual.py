@@ -110,46 +110,53 @@ def test_the_tables_hold_the_benchmarks_times(results):
             assert float(cell) == round(time, len(cell.partition(".")[2])), name
 
 
-def test_the_pages_hold_the_other_benchmarks_figures(results):
-    def row(*cells):
-        return f"| {' | '.join(cells)} |"
+def cells(*texts):
+    return f"| {' | '.join(texts)} |"
 
-    def in_ms(key, *names):
-        return row(*(f"{results[name][key] / 1000:.0f}" for name in names))
 
-    def drafting(name, drafts):
-        greedy, sampled = (results[name][f"{drafts} drafts, temperature {temperature}"] for temperature in (0, 1))
-        return [row(f"{each['tokens_a_step']:.2f}", f"{each['tokens_a_second']:,}") for each in (greedy, sampled)]
+def test_the_performance_page_holds_the_other_benchmarks_figures(results):
+    page = (ROOT / "docs/performance.md").read_text()
+    for length in (10_000, 100_000, 1_048_000):
+        seconds = results["long_prompts"][f"{length} tokens"]["seconds"]
+        assert cells(f"{length:,}", f"{seconds:.3g}") in page
+    for key, value in results["loading"].items():
+        if key.endswith("seconds"):
+            assert cells(f"{value:.2f}") in page
 
-    engine, loading, dspark, lora = (
-        results[name] for name in ("engine", "loading", "dspark_16_layers_b1", "whole_lora")
-    )
-    figures = {
-        "performance.md": [
-            *(
-                row(f"{n:,}", f"{results['long_prompts'][f'{n} tokens']['seconds']:.3g}")
-                for n in (10**4, 10**5, 1048000)
-            ),
-            *(row(f"{seconds:.2f}") for key, seconds in loading.items() if key.endswith("seconds")),
-            row(f"{engine['seconds']} s"),
-            *(row(f"{engine[key] / 1000:.2f} ms") for key in ("us", "bare_us")),
-            *(cells for drafts in (2, 4) for cells in drafting("speculation", drafts)),
-            *(cells for drafts in (2, 5) for cells in drafting("speculation_dspark", drafts)),
-            f"{dspark['us'] / 1000:.2f} ms and {dspark['plain_us'] / 1000:.2f} ms",
-        ],
-        "post-training.md": [
-            *(in_ms(key, "rl_iteration") for key in results["rl_iteration"] if key.endswith("_us")),
-            *(in_ms(key, "optimize", "optimize_compiled") for key in results["optimize"] if key.endswith("_us")),
-        ],
-        "scaling.md": [
-            *(in_ms(key, "one_rank_64k", "one_rank_256k") for key in results["one_rank_64k"]),
-            f"{lora['tokens_a_second']:,.0f} tokens a second",
-            f"{results['whole_decode_skewed']['tokens_a_second']:.1f} tokens a",
-            f"{results['expert_hit_rate']['hit_rate']:.1%}",
-        ],
-    }
-    for page, texts in figures.items():
-        assert not [text for text in texts if text not in (ROOT / "docs" / page).read_text()], page
+    engine = results["engine"]
+    assert cells(f"{engine['seconds']} s") in page
+    assert cells(f"{engine['us'] / 1000:.2f} ms") in page
+    assert cells(f"{engine['bare_us'] / 1000:.2f} ms") in page
+
+    for name, drafts in (("speculation", 2), ("speculation", 4), ("speculation_dspark", 2), ("speculation_dspark", 5)):
+        for temperature in (0, 1):
+            rates = results[name][f"{drafts} drafts, temperature {temperature}"]
+            assert cells(f"{rates['tokens_a_step']:.2f}", f"{rates['tokens_a_second']:,}") in page
+    dspark = results["dspark_16_layers_b1"]
+    assert f"{dspark['us'] / 1000:.2f} ms and {dspark['plain_us'] / 1000:.2f} ms" in page
+
+
+@pytest.mark.parametrize(
+    ("page", "columns"),
+    [
+        ("post-training.md", ["rl_iteration"]),
+        ("post-training.md", ["optimize", "optimize_compiled"]),
+        ("scaling.md", ["one_rank_64k", "one_rank_256k"]),
+    ],
+)
+def test_a_table_has_a_row_for_each_time_of_its_benchmarks(results, page, columns):
+    text = (ROOT / "docs" / page).read_text()
+    keys = [key for key in results[columns[0]] if key.endswith("_us")]
+    assert keys
+    for key in keys:
+        assert cells(*(f"{results[name][key] / 1000:.0f}" for name in columns)) in text
+
+
+def test_the_scaling_page_holds_the_rates_of_all_layers(results):
+    page = (ROOT / "docs/scaling.md").read_text()
+    assert f"{results['whole_lora']['tokens_a_second']:,.0f} tokens a second" in page
+    assert f"{results['whole_decode_skewed']['tokens_a_second']:.1f} tokens a" in page
+    assert f"{results['expert_hit_rate']['hit_rate']:.1%}" in page
 
 
 def test_links_lead_somewhere():
