@@ -12,7 +12,7 @@ interpreter = jax.make_user_context(False)
 """While true, kernels trace the plain twins of their PTX, which the CPU interpreter can run."""
 
 assumed = jax.make_user_context(False)
-"""While true, code is traced as it would be on a Hopper GPU, whatever this machine has."""
+"""While true, code is traced as it would be on an H100, whatever this machine has."""
 
 _H100 = """
 platform_name: "CUDA"
@@ -41,7 +41,7 @@ def is_hopper(device: Any) -> bool:
 
 def has_h200_memory() -> bool:
     """Returns whether the GPU to plan for has an H200's memory, which is faster than an H100's."""
-    return "H200" in jax.local_devices()[0].device_kind
+    return not assumed.value and "H200" in jax.local_devices()[0].device_kind
 
 
 def absent_h100s(count: int) -> list[Any]:
@@ -64,4 +64,4 @@ def multiprocessors() -> int:
     if interpreting():
         return 2  # Enough for blocks to share the work, and few enough that each takes several items.
     device = jax.local_devices()[0]
-    return device.core_count if is_hopper(device) else SMS
+    return device.core_count if is_hopper(device) and not assumed.value else SMS

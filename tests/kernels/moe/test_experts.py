@@ -10,6 +10,7 @@ from dsv4_jax.layers.linear import packed_normal
 from dsv4_jax.ops import moe, moe_qat
 from dsv4_jax.ops.routing import Routing
 from dsv4_jax.quant.formats import FP8_ACTIVATIONS, FP8_WEIGHTS, MXFP4, Packed, dequantize
+from pallas_kernels import target
 from pallas_kernels.mosaic.launch import KernelName
 from tests.helpers import error
 from tests.kernels.harness import assert_compiles_cleanly, interpret, pulled_back, twice
@@ -74,11 +75,15 @@ def test_compiles(capfd, tokens, format):
     assert_compiles_cleanly(capfd, on_kernel, *jax.eval_shape(lambda: case(tokens, 256, 256, 4096, 2048, format)))
 
 
-@pytest.mark.parametrize(("card", "takes_gemv"), [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H200", False)])
-def test_the_card_chooses_the_kernel_for_96_pairs(monkeypatch, card, takes_gemv):
+@pytest.mark.parametrize(
+    ("card", "for_an_absent_h100", "takes_gemv"),
+    [("NVIDIA H100 80GB HBM3", False, True), ("NVIDIA H200", False, False), ("NVIDIA H200", True, True)],
+)
+def test_the_card_chooses_the_kernel_for_96_pairs(monkeypatch, card, for_an_absent_h100, takes_gemv):
     x, routing, experts = jax.eval_shape(lambda: case(32, 4, 4, 256, 256, MXFP4))
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(device_kind=card, platform="cpu")])
-    program = jax.make_jaxpr(lambda *args: moe.kernel(*args, 10.0, FP8_ACTIVATIONS))(x, routing, experts)
+    with target.assumed(for_an_absent_h100):
+        program = jax.make_jaxpr(lambda *args: moe.kernel(*args, 10.0, FP8_ACTIVATIONS))(x, routing, experts)
     assert (KernelName.GEMV_EXPERTS in str(program)) == takes_gemv
 
 
