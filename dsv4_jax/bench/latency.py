@@ -79,11 +79,16 @@ def decode(model: Model, requests: int, context: int, profile: Profiler | None =
 
 
 def long_prompts(model: Model, lengths: tuple[int, ...] = (10_000, 100_000, 1_048_000)) -> Results:
-    """Times each prompt from its first chunk to its first new token, on one engine."""
+    """Times each prompt from its first chunk to its first new token, on one engine.
+
+    Returns:
+        The time and the KV cache of each length, and a step's memory. `first_prompt_seconds` is for the first length
+        too, but includes the first run of each compiled program, which is slower than the later ones.
+    """
     engine = engine_for(model, 1, max(lengths))
     engine.warm_up(plain_only=True)
-    results: Results = {}
-    for length in lengths:
+
+    def prompt_seconds(length: int) -> float:
         prompt = prompts(model, length)
         start = time.perf_counter()
         request = engine.submit(prompt, 1)
@@ -91,9 +96,13 @@ def long_prompts(model: Model, lengths: tuple[int, ...] = (10_000, 100_000, 1_04
         seconds = time.perf_counter() - start
         if not request.tokens:
             raise ValueError("the logits are not finite")
+        return round(seconds, 3)
+
+    results: Results = {"first_prompt_seconds": prompt_seconds(lengths[0])}
+    for length in lengths:
         kv_cache = empty_state.eval_shape(model.spec, engine.runner.sizes, pages_for(length)).kv_cache
         results[f"{length} tokens"] = {
-            "seconds": round(seconds, 3),
+            "seconds": prompt_seconds(length),
             "floor_seconds": round(roofline.prefill_seconds(model, length), 3),
             "cache_bytes": _device.bytes_of(kv_cache),
             "least_cache_bytes": roofline.cache_bytes(model.config, length),
