@@ -1,4 +1,4 @@
-"""Draws the README's chart from the first run of speed.json: python docs/chart.py docs/speed.json docs/speed.svg"""
+"""Draws the README's chart from speed.json: python docs/chart.py docs/speed.json docs/speed.svg"""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+DEVICE = "NVIDIA H100 80GB HBM3"
 LABELS = {
     "prefill_4_layers": "4 layers: prefill 4,096 tokens",
     "decode_4_layers_b1": "4 layers: decode 1 request",
@@ -18,13 +19,14 @@ LABELS = {
 
 
 def draw(source: str, target: str) -> None:
-    run = json.loads(Path(source).read_bytes())[0]
-    results = {label: run["results"][name] for name, label in LABELS.items() if name in run["results"]}
+    runs = json.loads(Path(source).read_bytes())
+    latest = {name: result for run in runs if run["device"] == DEVICE for name, result in run["results"].items()}
+    results = {label: latest[name] for name, label in LABELS.items()}
     figure, axes = plt.subplots(figsize=(7.5, 3), layout="constrained")
     bars = axes.barh(list(results), [own["us"] / own["floor_us"] for own in results.values()], color="#3b6fb6")
     axes.bar_label(bars, [f"{own['us'] / 1e3:.3g} ms" for own in results.values()], padding=4)
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.set(title=f"Flash on one {run['device']}", xlabel="Time over the floor of its arithmetic or its bytes")
+    axes.set(title=f"Flash on one {DEVICE}", xlabel="Time over the floor of its arithmetic or its bytes")
     axes.margins(x=0.14)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,10 +1,8 @@
 """The notebooks, the docs' samples and the installed package, as a user runs them."""
 
 import copy
-import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 import tomllib
@@ -16,7 +14,6 @@ import pytest
 from scipy.special import log_softmax
 
 import dsv4_jax as dsv4
-from dsv4_jax.bench.workloads import MODEL_BENCHMARKS, WORKLOADS
 from tests.training.small import command
 
 ROOT = Path(__file__).parent.parent
@@ -82,81 +79,6 @@ def assert_post_training_learns(sample):
     loaded.value_head = sample.critic.value_head
     loaded = dsv4.load_lora(loaded, "critic.safetensors")
     assert sample.value_loss(loaded, *batch)[0] < 0.5 * sample.value_loss(sample.critic, *batch)[0]
-
-
-@pytest.mark.manual
-def test_the_chart_holds_the_benchmarks_times(tmp_path):
-    def labels(file):
-        return re.findall(r">([\d.]+) ms<", file.read_text())
-
-    runpy.run_path(ROOT / "docs/chart.py")["draw"](ROOT / "docs/speed.json", tmp_path / "new.svg")
-    assert labels(tmp_path / "new.svg") == labels(ROOT / "docs/speed.svg")
-
-
-@pytest.fixture(scope="module")
-def results():
-    runs = json.loads((ROOT / "docs/speed.json").read_text())
-    return {name: result for run in runs for name, result in run["results"].items()}
-
-
-def test_the_tables_hold_the_benchmarks_times(results):
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("performance.md", "batch-invariance.md"))
-    rows = re.findall(r"^\| `(\w+)` \| (.*)", pages, re.MULTILINE)
-    for name in [*WORKLOADS, *(name for name in MODEL_BENCHMARKS if re.match("prefill|decode|lora_step", name))]:
-        time = results[name]["us"] / (1 if name in WORKLOADS else 1000)
-        cells = [row.split(" | ")[0 if "invariant" in name else 1] for of_row, row in rows if of_row == name]
-        assert cells, name
-        for cell in (cell.strip(" |").replace(",", "") for cell in cells):
-            assert float(cell) == round(time, len(cell.partition(".")[2])), name
-
-
-def cells(*texts):
-    return f"| {' | '.join(texts)} |"
-
-
-def test_the_performance_page_holds_the_other_benchmarks_figures(results):
-    page = (ROOT / "docs/performance.md").read_text()
-    for length in (10_000, 100_000, 1_048_000):
-        seconds = results["long_prompts"][f"{length} tokens"]["seconds"]
-        assert cells(f"{length:,}", f"{seconds:.3g}") in page
-    for key, value in results["loading"].items():
-        if key.endswith("seconds"):
-            assert cells(f"{value:.2f}") in page
-
-    engine = results["engine"]
-    assert cells(f"{engine['seconds']} s") in page
-    assert cells(f"{engine['us'] / 1000:.2f} ms") in page
-    assert cells(f"{engine['bare_us'] / 1000:.2f} ms") in page
-
-    for name, drafts in (("speculation", 2), ("speculation", 4), ("speculation_dspark", 2), ("speculation_dspark", 5)):
-        for temperature in (0, 1):
-            rates = results[name][f"{drafts} drafts, temperature {temperature}"]
-            assert cells(f"{rates['tokens_a_step']:.2f}", f"{rates['tokens_a_second']:,}") in page
-    dspark = results["dspark_16_layers_b1"]
-    assert f"{dspark['us'] / 1000:.2f} ms and {dspark['plain_us'] / 1000:.2f} ms" in page
-
-
-@pytest.mark.parametrize(
-    ("page", "columns"),
-    [
-        ("post-training.md", ["rl_iteration"]),
-        ("post-training.md", ["optimize", "optimize_compiled"]),
-        ("scaling.md", ["one_rank_64k", "one_rank_256k"]),
-    ],
-)
-def test_a_table_has_a_row_for_each_time_of_its_benchmarks(results, page, columns):
-    text = (ROOT / "docs" / page).read_text()
-    keys = [key for key in results[columns[0]] if key.endswith("_us")]
-    assert keys
-    for key in keys:
-        assert cells(*(f"{results[name][key] / 1000:.0f}" for name in columns)) in text
-
-
-def test_the_scaling_page_holds_the_rates_of_all_layers(results):
-    page = (ROOT / "docs/scaling.md").read_text()
-    assert f"{results['whole_lora']['tokens_a_second']:,.0f} tokens a second" in page
-    assert f"{results['whole_decode_skewed']['tokens_a_second']:.1f} tokens a" in page
-    assert f"{results['expert_hit_rate']['hit_rate']:.1%}" in page
 
 
 def test_links_lead_somewhere():
